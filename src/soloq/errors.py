@@ -1,0 +1,119 @@
+"""Everything that soloq raises, and what a handler may raise to steer its task."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any
+
+
+class SoloqError(Exception):
+    """The root of soloq's errors."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses build their text from other arguments, so a copy must not call __init__ again.
+        return BaseException.__new__, (type(self), *self.args), self.__dict__
+
+
+class UsageError(SoloqError, ValueError):
+    """A name, option, URL or declaration that soloq cannot honour. Nothing was written."""
+
+
+class PayloadError(UsageError):
+    """Arguments or a payload that do not fit their function, their model or the size limit."""
+
+
+class StoreError(SoloqError):
+    """Redis refused a request or could not answer it."""
+
+
+class StoreUnavailableError(StoreError):
+    """Redis could not be reached within the time limit. Nothing was written."""
+
+
+class OutcomeUnknownError(StoreError):
+    """A write was sent, and whether it took effect could not be learnt within the time limit."""
+
+
+class StoreFullError(StoreError):
+    """Redis is at its `maxmemory`. Nothing was written."""
+
+
+class ConflictError(SoloqError):
+    """Another task stands in the way. `task_id`, `queue` and `state` describe that one."""
+
+    def __init__(self, message: str, task_id: str, queue: str, state: str | None) -> None:
+        super().__init__(message)
+        self.task_id = task_id
+        self.queue = queue
+        self.state = state
+
+
+class DuplicateTaskError(ConflictError):
+    """The uniqueness key is taken. `state` is None if the key has outlived its holder's record."""
+
+
+class TaskIDConflictError(ConflictError):
+    """The queue already has a task with this id."""
+
+
+class QueueNotFoundError(SoloqError, LookupError):
+    """No queue has this name."""
+
+
+class QueueNotEmptyError(SoloqError):
+    """The queue still holds tasks."""
+
+
+class TaskNotFoundError(SoloqError, LookupError):
+    """The queue has no task with this id, or no longer."""
+
+
+class TaskStateError(SoloqError):
+    """The task's state does not allow the action."""
+
+
+class TaskFailedError(SoloqError):
+    """The task was archived. `error` and `traceback` are those stored by its last attempt."""
+
+    def __init__(self, task_id: str, queue: str, error: str, traceback: str | None) -> None:
+        super().__init__(f"task {task_id!r} in queue {queue!r} failed: {error}\n{traceback or ''}".rstrip())
+        self.task_id = task_id
+        self.queue = queue
+        self.error = error
+        self.traceback = traceback
+
+
+class ResultTimeoutError(SoloqError, TimeoutError):
+    """The task had not finished when the wait for its result ended."""
+
+
+class HandlerNotFoundError(SoloqError, LookupError):
+    """This app has no handler for the task's type, or the handler does not know one of its fields."""
+
+
+class TaskTimeoutError(SoloqError, TimeoutError):
+    """An attempt ran past the task's timeout or deadline."""
+
+
+class TaskCancelledError(SoloqError):
+    """The task was cancelled."""
+
+
+class LeaseExpiredError(SoloqError):
+    """The worker that held the task died, or lost Redis for longer than a lease."""
+
+
+class SkipRetry(SoloqError):
+    """Raise in a handler to archive the task at once."""
+
+
+class RevokeTask(SoloqError):
+    """Raise in a handler to drop the task: it is neither retried nor archived."""
+
+
+class Snooze(SoloqError):
+    """Raise in a handler to run the task again after `delay`, spending no retry."""
+
+    def __init__(self, delay: float | timedelta) -> None:
+        super().__init__(delay)
+        self.delay = delay

@@ -1,0 +1,184 @@
+"""Run an operation's steps on redis-py's bare connections, which never resend by themselves."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from dataclasses import asdict
+from typing import Any
+
+import hiredis
+import redis
+import redis.asyncio
+from redis.exceptions import AuthenticationError, RedisError, ResponseError
+
+from soloq.errors import StoreError
+from soloq.store.steps import Broken, Node, Refusal, Send, Sleep, Steps, T
+
+_MOST_IDLE = 32
+# A connection that has rested this long is checked first, so that a dead server reads as "nothing was sent".
+_TRUSTED_REST = 1.0
+
+
+def new_connection(library: Any, node: Node, timeout: float | None) -> Any:
+    """An unopened connection of `library`, which is `redis` or `redis.asyncio`."""
+    options: dict[str, Any] = {
+        "db": node.db,
+        "username": node.username,
+        "password": node.password,
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
+        "protocol": 2,
+        "driver_info": None,
+    }
+    if node.port is None:
+        return library.UnixDomainSocketConnection(path=node.host, **options)
+    options |= {"host": node.host, "port": node.port, "socket_keepalive": True}
+    if node.tls is None:
+        return library.Connection(**options)
+    return library.SSLConnection(**options, **{f"ssl_{k}": v for k, v in asdict(node.tls).items()})
+
+
+def _pack(send: Send) -> list[bytes]:
+    return [b"".join(map(hiredis.pack_command, send.commands))]  # type: ignore[arg-type]
+
+
+def _refusal(error: ResponseError) -> Refusal:
+    text = str(error)
+    if error.status_code:
+        return Refusal(error.status_code, text)
+    code, _, text = text.partition(" ")
+    return Refusal(code, text)
+
+
+def _failure(error: Exception, node: Node, sent: bool) -> Exception:
+    if isinstance(error, AuthenticationError | ResponseError):
+        return StoreError(f"Redis at {node} refused the sign-in ({error}). Check the URL's user and password.")
+    return Broken(str(error) or "no reply in time", sent=sent)
+
+
+class SyncDriver:
+    """Safe to share among threads."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[Node, list[tuple[Any, float]]] = defaultdict(list)
+
+    def run(self, steps: Steps[T]) -> T:
+        try:
+            step = next(steps)
+            while True:
+                try:
+                    replies = time.sleep(step.seconds) if isinstance(step, Sleep) else self._send(step)
+                except Broken as broken:
+                    step = steps.throw(broken)
+                else:
+                    step = steps.send(replies)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+
+    def _send(self, send: Send) -> list[Any]:
+        idle = self._idle[send.node]
+        try:
+            connection, last_used = idle.pop()
+        except IndexError:
+            connection, last_used = new_connection(redis, send.node, send.timeout), 0.0
+        sent = False
+        try:
+            if time.monotonic() - last_used > _TRUSTED_REST and connection.can_read():
+                raise ConnectionResetError("the server closed the connection")
+            packed = _pack(send)
+            sent = True
+            connection.send_packed_command(packed, check_health=False)
+            replies = []
+            for _ in send.commands:
+                try:
+                    replies.append(connection.read_response(timeout=send.timeout))
+                except ResponseError as error:
+                    replies.append(_refusal(error))
+        except BaseException as error:
+            connection.disconnect()
+            if not isinstance(error, RedisError | OSError):
+                raise
+            idle.clear()
+            raise _failure(error, send.node, sent) from None
+        if len(idle) < _MOST_IDLE:
+            idle.append((connection, time.monotonic()))
+        return replies
+
+    def close(self) -> None:
+        for idle in list(self._idle.values()):
+            while idle:
+                idle.pop()[0].disconnect()
+
+
+class AsyncDriver:
+    """Belongs to one event loop."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[Node, list[tuple[Any, float]]] = defaultdict(list)
+        self._closer: AsyncGenerator[None, None] | None = None
+
+    async def run(self, steps: Steps[T]) -> T:
+        if self._closer is None:
+            self._closer = self._close_with_loop()
+            await anext(self._closer)
+        try:
+            step = next(steps)
+            while True:
+                try:
+                    replies = await (asyncio.sleep(step.seconds) if isinstance(step, Sleep) else self._send(step))
+                except Broken as broken:
+                    step = steps.throw(broken)
+                else:
+                    step = steps.send(replies)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+
+    async def _send(self, send: Send) -> list[Any]:
+        idle = self._idle[send.node]
+        connection, last_used = idle.pop() if idle else (new_connection(redis.asyncio, send.node, None), 0.0)
+        sent = False
+        try:
+            async with asyncio.timeout(send.timeout):
+                if not last_used:
+                    await connection.connect()
+                elif time.monotonic() - last_used > _TRUSTED_REST and await connection.can_read():
+                    raise ConnectionResetError("the server closed the connection")
+                packed = _pack(send)
+                sent = True
+                await connection.send_packed_command(packed, check_health=False)
+                replies = []
+                for _ in send.commands:
+                    try:
+                        replies.append(await connection.read_response())
+                    except ResponseError as error:
+                        replies.append(_refusal(error))
+        except BaseException as error:
+            await connection.disconnect(nowait=True)
+            if not isinstance(error, RedisError | OSError):
+                raise
+            await self._drop(idle)
+            raise _failure(error, send.node, sent) from None
+        if len(idle) < _MOST_IDLE:
+            idle.append((connection, time.monotonic()))
+        else:
+            await connection.disconnect(nowait=True)
+        return replies
+
+    async def close(self) -> None:
+        for idle in list(self._idle.values()):
+            await self._drop(idle)
+
+    @staticmethod
+    async def _drop(idle: list[tuple[Any, float]]) -> None:
+        while idle:
+            await idle.pop()[0].disconnect(nowait=True)
+
+    async def _close_with_loop(self) -> AsyncGenerator[None, None]:
+        # A loop finalises its open generators as it shuts down, which is the only notice that it gives.
+        try:
+            yield
+        finally:
+            await self.close()

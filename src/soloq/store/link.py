@@ -1,0 +1,100 @@
+"""Get a request to the right server and its reply back, trying again within a time limit."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+from soloq.errors import OutcomeUnknownError, StoreError, StoreFullError, StoreUnavailableError
+from soloq.store.steps import Broken, Command, Refusal, Send, Sleep, Steps
+from soloq.store.topology import Topology
+
+# The server ran nothing, and it or another will accept the same request shortly.
+# ASK is waited out, not followed: a queue's keys are whole only before and after a slot migration.
+_PASSING = frozenset(
+    "ASK BUSY CLUSTERDOWN LOADING MASTERDOWN MOVED NOREPLICAS READONLY TRYAGAIN UNBLOCKED".split()  # noqa: SIM905
+)
+_FIRST_PAUSE = 0.01
+_LONGEST_PAUSE = 1.0
+
+
+class Link:
+    def __init__(self, topology: Topology, *, name: str, timeout: float, min_replicas: int) -> None:
+        self.topology = topology
+        self.name = name
+        self.timeout = timeout
+        self.min_replicas = min_replicas
+
+    def request(
+        self,
+        key: str,
+        commands: Sequence[Command],
+        *,
+        writes: bool = False,
+        replicated: bool = False,
+        blocks: float = 0,
+    ) -> Steps[list[Any]]:
+        """Pipeline `commands` to the server of `key`. They must be safe to send twice.
+
+        `writes` says that a lost reply leaves the outcome unknown, `replicated` that the write must reach
+        the replicas, and `blocks` for how long the server may hold the request. Lasting refusals stay in
+        the list of replies: see `accepted`.
+        """
+        deadline = monotonic() + self.timeout + blocks
+        pause = _FIRST_PAUSE
+        unsure = False
+        while True:
+            node = refusal = None
+            try:
+                node = yield from self.topology.locate(key, deadline)
+                # Half the limit, so that a reply that never comes leaves time for the resend.
+                patience = max(min(deadline - monotonic(), self.timeout / 2 + blocks), _FIRST_PAUSE)
+                wanted = replicated and max(self.min_replicas, self.topology.replicas_to_await(node))
+                wait = [("WAIT", wanted, int(patience * 500) + 1)] if wanted else []
+                replies: list[Any] = yield Send(node, [*commands, *wait] if wait else commands, patience)
+            except Broken as broken:
+                unsure = unsure or broken.sent
+                cause = str(broken)
+            else:
+                reached = replies.pop() if wait else 0
+                for reply in replies:
+                    if type(reply) is Refusal and reply.code in _PASSING:
+                        refusal = reply
+                        break
+                if refusal is not None:
+                    cause = f"{refusal.code} {refusal.text}"
+                elif type(replies[0]) is Refusal or (type(reached) is int and reached >= wanted):
+                    return replies
+                else:
+                    unsure = True
+                    cause = f"{wanted} replicas must confirm the write, and WAIT answered {reached}"
+            if node is not None:
+                self.topology.doubt(node, refusal)
+            if monotonic() + pause >= deadline:
+                raise self._gave_up(cause, unknown=writes and unsure)
+            yield Sleep(pause * random.uniform(0.5, 1))
+            pause = min(pause * 3, _LONGEST_PAUSE)
+
+    def _gave_up(self, cause: str, *, unknown: bool) -> StoreError:
+        if unknown:
+            return OutcomeUnknownError(
+                f"Redis at {self.name} did not confirm a write within {self.timeout:g} s ({cause}), so it "
+                "may or may not have taken effect. An enqueue is safe to repeat if it has task_id= or unique=."
+            )
+        return StoreUnavailableError(
+            f"cannot reach Redis at {self.name} within {self.timeout:g} s ({cause}). Nothing was written. "
+            "Check the URL, and that the server is running."
+        )
+
+
+def accepted(reply: Any) -> Any:
+    """The reply, unless it is a refusal."""
+    if type(reply) is not Refusal:
+        return reply
+    if reply.code == "OOM" or "OOM command not allowed" in reply.text:
+        raise StoreFullError(
+            "Redis is at its maxmemory, so nothing was written. Let workers drain it, or raise the limit."
+        )
+    raise StoreError(f"Redis refused the request: {reply.code} {reply.text}")

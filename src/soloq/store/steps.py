@@ -1,0 +1,66 @@
+"""A store operation is a generator of steps. It does no I/O, so one text serves sync and async callers."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+Command: TypeAlias = tuple[bytes | str | int | float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Tls:
+    ca_certs: str | None = None
+    certfile: str | None = None
+    keyfile: str | None = None
+    cert_reqs: ssl.VerifyMode = ssl.CERT_REQUIRED
+    check_hostname: bool = True
+
+
+class Node(NamedTuple):
+    """One server, and how to sign in to it. With no port, `host` is the path of a unix socket."""
+
+    host: str
+    port: int | None = None
+    db: int = 0
+    username: str | None = None
+    password: str | None = None
+    tls: Tls | None = None
+
+    def __repr__(self) -> str:
+        return self.host if self.port is None else f"{self.host}:{self.port}"
+
+
+class Send(NamedTuple):
+    """Pipeline `commands` on one connection. The step's value is the list of their replies."""
+
+    node: Node
+    commands: Sequence[Command]
+    timeout: float
+
+
+class Sleep(NamedTuple):
+    seconds: float
+
+
+Steps: TypeAlias = Generator[Send | Sleep, Any, T]
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """An error reply, standing in the list of replies. `code` is its first word, such as OOM or MOVED."""
+
+    code: str
+    text: str = field(default="")
+
+
+class Broken(Exception):
+    """Thrown into an operation whose Send got no answer. Unless `sent`, the server saw none of it."""
+
+    def __init__(self, cause: str, *, sent: bool) -> None:
+        super().__init__(cause)
+        self.sent = sent
