@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ssl
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator
@@ -46,16 +47,23 @@ def _pack(send: Send) -> list[bytes]:
 
 
 def _refusal(error: ResponseError) -> Refusal:
-    text = str(error)
-    if error.status_code:
-        return Refusal(error.status_code, text)
-    code, _, text = text.partition(" ")
-    return Refusal(code, text)
+    code = error.status_code or str(error).partition(" ")[0]
+    return Refusal(code, str(error).removeprefix(f"{code} "))
 
 
 def _failure(error: Exception, node: Node, sent: bool) -> Exception:
     if isinstance(error, AuthenticationError | ResponseError):
-        return StoreError(f"Redis at {node} refused the sign-in ({error}). Check the URL's user and password.")
+        return StoreError(
+            f"Redis at {node} refused the sign-in ({error}). Check the URL's user, password and database."
+        )
+    cause = error.__cause__
+    if node.tls is not None and isinstance(cause, ssl.SSLCertVerificationError):
+        return StoreError(
+            f"the certificate of Redis at {node} is not trusted ({cause.verify_message}). "
+            "If a private authority signed it, name that one's file in the URL with ssl_ca_certs=."
+        )
+    if node.tls is not None and isinstance(cause, FileNotFoundError):
+        return StoreError("a file named by ssl_ca_certs=, ssl_certfile= or ssl_keyfile= does not exist.")
     return Broken(str(error) or "no reply in time", sent=sent)
 
 
@@ -70,13 +78,17 @@ class SyncDriver:
             step = next(steps)
             while True:
                 try:
-                    replies = time.sleep(step.seconds) if isinstance(step, Sleep) else self._send(step)
+                    replies = self._sleep(step) if isinstance(step, Sleep) else self._send(step)
                 except Broken as broken:
                     step = steps.throw(broken)
                 else:
                     step = steps.send(replies)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
+
+    @staticmethod
+    def _sleep(step: Sleep) -> Any:
+        time.sleep(step.seconds)
 
     def _send(self, send: Send) -> list[Any]:
         idle = self._idle[send.node]
@@ -86,15 +98,20 @@ class SyncDriver:
             connection, last_used = new_connection(redis, send.node, send.timeout), 0.0
         sent = False
         try:
-            if time.monotonic() - last_used > _TRUSTED_REST and connection.can_read():
+            if not last_used:
+                connection.connect()
+            elif time.monotonic() - last_used > _TRUSTED_REST and connection.can_read():
                 raise ConnectionResetError("the server closed the connection")
+            if connection.socket_timeout != send.timeout:
+                connection.socket_timeout = send.timeout
+                connection.update_current_socket_timeout(send.timeout)
             packed = _pack(send)
             sent = True
             connection.send_packed_command(packed, check_health=False)
             replies = []
             for _ in send.commands:
                 try:
-                    replies.append(connection.read_response(timeout=send.timeout))
+                    replies.append(connection.read_response())
                 except ResponseError as error:
                     replies.append(_refusal(error))
         except BaseException as error:
@@ -128,7 +145,9 @@ class AsyncDriver:
             step = next(steps)
             while True:
                 try:
-                    replies = await (asyncio.sleep(step.seconds) if isinstance(step, Sleep) else self._send(step))
+                    replies = await (
+                        asyncio.sleep(step.seconds) if isinstance(step, Sleep) else self._send(step)
+                    )
                 except Broken as broken:
                     step = steps.throw(broken)
                 else:

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from soloq.errors import OutcomeUnknownError, StoreError, StoreFullError, StoreUnavailableError
-from soloq.store.steps import Broken, Command, Refusal, Send, Sleep, Steps
+from soloq.store.steps import Broken, Command, Node, Refusal, Send, Sleep, Steps
 from soloq.store.topology import Topology
 
 # The server ran nothing, and it or another will accept the same request shortly.
@@ -16,8 +16,11 @@ from soloq.store.topology import Topology
 _PASSING = frozenset(
     "ASK BUSY CLUSTERDOWN LOADING MASTERDOWN MOVED NOREPLICAS READONLY TRYAGAIN UNBLOCKED".split()  # noqa: SIM905
 )
+_EXPLAINED = {"ASK": "the queue's slot is being migrated", "READONLY": "READONLY: this server is a replica"}
 _FIRST_PAUSE = 0.01
 _LONGEST_PAUSE = 1.0
+# Short, since a replica that does not confirm may have become the primary. It grows with the pauses.
+_FIRST_WAIT = 0.2
 
 
 class Link:
@@ -52,24 +55,28 @@ class Link:
                 # Half the limit, so that a reply that never comes leaves time for the resend.
                 patience = max(min(deadline - monotonic(), self.timeout / 2 + blocks), _FIRST_PAUSE)
                 wanted = replicated and max(self.min_replicas, self.topology.replicas_to_await(node))
-                wait = [("WAIT", wanted, int(patience * 500) + 1)] if wanted else []
-                replies: list[Any] = yield Send(node, [*commands, *wait] if wait else commands, patience)
+                batch = commands
+                if wanted:
+                    wait = min(patience / 2, _FIRST_WAIT + 2 * pause)
+                    batch = [*commands, ("WAIT", wanted, int(wait * 1000) + 1)]
+                replies: list[Any] = yield Send(node, batch, patience)
             except Broken as broken:
                 unsure = unsure or broken.sent
                 cause = str(broken)
             else:
-                reached = replies.pop() if wait else 0
+                reached = replies.pop() if wanted else 0
                 for reply in replies:
                     if type(reply) is Refusal and reply.code in _PASSING:
                         refusal = reply
                         break
                 if refusal is not None:
-                    cause = f"{refusal.code} {refusal.text}"
+                    cause = _EXPLAINED.get(refusal.code) or f"{refusal.code} {refusal.text}"
                 elif type(replies[0]) is Refusal or (type(reached) is int and reached >= wanted):
                     return replies
                 else:
                     unsure = True
-                    cause = f"{wanted} replicas must confirm the write, and WAIT answered {reached}"
+                    answer = reached.text if type(reached) is Refusal else reached
+                    cause = f"replicas that must confirm it: {wanted}; WAIT answered: {answer}"
             if node is not None:
                 self.topology.doubt(node, refusal)
             if monotonic() + pause >= deadline:
@@ -77,11 +84,25 @@ class Link:
             yield Sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 3, _LONGEST_PAUSE)
 
+    def request_each(self, commands: Sequence[Command]) -> Steps[dict[Node, list[Any]]]:
+        """Pipeline `commands`, which name no key, to every primary."""
+        # Finding the primaries is a single try, so first wait for the servers as any request does.
+        yield from self.request("", [("PING",)])
+        try:
+            nodes = yield from self.topology.primaries(monotonic() + self.timeout)
+        except Broken as broken:
+            raise self._gave_up(str(broken), unknown=False) from None
+        replies = {}
+        for node in nodes:
+            direct = Link(Topology(node), name=repr(node), timeout=self.timeout, min_replicas=0)
+            replies[node] = yield from direct.request("", commands)
+        return replies
+
     def _gave_up(self, cause: str, *, unknown: bool) -> StoreError:
         if unknown:
             return OutcomeUnknownError(
                 f"Redis at {self.name} did not confirm a write within {self.timeout:g} s ({cause}), so it "
-                "may or may not have taken effect. An enqueue is safe to repeat if it has task_id= or unique=."
+                "may or may not have taken effect. An enqueue with task_id= or unique= is safe to repeat."
             )
         return StoreUnavailableError(
             f"cannot reach Redis at {self.name} within {self.timeout:g} s ({cause}). Nothing was written. "

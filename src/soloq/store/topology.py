@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
-from soloq.store.steps import Node, Refusal, Steps
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+from soloq.errors import StoreError
+from soloq.store.steps import Broken, Command, Node, Refusal, Send, Steps
 
 
 class Topology:
@@ -26,3 +31,21 @@ class Topology:
 
     def doubt(self, node: Node, refusal: Refusal | None) -> None:
         """`node` did not answer, or said that it is not the one to ask."""
+        if refusal is not None and refusal.code == "MOVED":
+            raise StoreError(f"{node} is part of a Redis Cluster. Use a redis-cluster:// URL.")
+
+
+def ask(node: Node, commands: Sequence[Command], deadline: float) -> Steps[list[Any]]:
+    """One try at a question about the topology, short enough to leave time for other nodes."""
+    patience = min(max((deadline - monotonic()) / 5, 0.1), 2.0)
+    try:
+        replies: list[Any] = yield Send(node, commands, patience)
+    except Broken as broken:
+        # The caller's own request has not gone anywhere.
+        raise Broken(str(broken), sent=False) from None
+    return replies
+
+
+def read_info(reply: bytes) -> dict[str, str]:
+    lines = reply.decode(errors="replace").splitlines()
+    return dict(line.split(":", 1) for line in lines if ":" in line)
