@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 
-from tests.support.servers import free_port
+from tests.support.servers import free_port, release_port
 
 
 class Proxy:
@@ -130,6 +130,7 @@ class Proxy:
         socket.create_connection(("127.0.0.1", self.port)).close()
         self._acceptor.join()
         self._listener.close()
+        release_port(self.port)
         self.cut()
         self.release()
 

@@ -27,13 +27,17 @@ def server_binary():
     return found
 
 
+_claims = {}
+
+
 def free_port():
     """A port that stays free while its server is down.
 
     It lies below the range that outgoing connections draw from, and a UDP socket of the same number
-    keeps other test processes from choosing it.
+    keeps other test processes from choosing it. The port 10,000 above is left for a Cluster's bus.
     """
-    for port in range(10_000 + os.getpid() % 100 * 200, 32_000):
+    for step in range(10_000):
+        port = 10_000 + (os.getpid() * 200 + step) % 10_000
         claim = socket.socket(type=socket.SOCK_DGRAM)
         try:
             claim.bind(("127.0.0.1", port))
@@ -42,9 +46,17 @@ def free_port():
         except OSError:
             claim.close()
         else:
-            atexit.register(claim.close)
+            _claims[port] = claim
             return port
     raise RuntimeError("no free loopback port")
+
+
+def release_port(port):
+    if port in _claims:
+        _claims.pop(port).close()
+
+
+atexit.register(lambda: [release_port(port) for port in list(_claims)])
 
 
 def wait_for(condition, what, timeout=30):
@@ -144,6 +156,7 @@ class RedisServer:
             client.close()
         self.kill()
         Path(self.socket).unlink(missing_ok=True)
+        release_port(self.port)
 
 
 class _SentinelServer(RedisServer):

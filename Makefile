@@ -1,0 +1,54 @@
+# Every target does its own set-up, inside this folder: Python packages in .venv, a server in .tools.
+# PYTHON= picks the interpreter for a new environment, and ARGS= is passed on to the command.
+
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= auto
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+export PATH := $(abspath $(BIN)):$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test lint bench chaos test-install test-matrix dev server
+
+demo: $(VENV)/.base server
+	@$(BIN)/soloq demo $(ARGS)
+
+test: dev server
+	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: dev server
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: dev server
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+test-install: $(BIN)/python server
+	sh scripts/test-install.sh $(BIN)/python
+
+test-matrix:
+	sh scripts/test-matrix.sh $(ARGS)
+
+dev: $(VENV)/.dev
+
+server:
+	@sh scripts/install-server.sh
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+		"soloq needs Python 3.11 or later. Name one, as in: make demo PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e '.[dev]'
+	@touch $@ $(VENV)/.base
