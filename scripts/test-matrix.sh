@@ -5,7 +5,7 @@ set -eu
 
 tools=$PWD/.tools
 failed=
-for python in 3.11 3.14; do
+for python in 3.11 3.15; do
     sh scripts/conda-create.sh "$tools/python$python" "python=$python"
     for server in redis-server=6.2 redis-server valkey-server; do
         prefix=$tools/$(echo "$server" | tr = -)

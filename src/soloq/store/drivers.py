@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import ssl
 import time
 from collections import defaultdict
@@ -21,6 +22,8 @@ from soloq.store.steps import Broken, Node, Refusal, Send, Sleep, Steps, T
 _MOST_IDLE = 32
 # A connection that has rested this long is checked first, so that a dead server reads as "nothing was sent".
 _TRUSTED_REST = 1.0
+# Redis 6.2 reports a refusal that a script met as an ERR, with the real code inside.
+_INSIDE_SCRIPT = re.compile(r"Error running script [^:]*: (?:@user_script: ?\d+: )+-?([A-Z]{3,}) (.*)", re.S)
 
 
 def new_connection(library: Any, node: Node, timeout: float | None) -> Any:
@@ -47,6 +50,8 @@ def _pack(send: Send) -> list[bytes]:
 
 
 def _refusal(error: ResponseError) -> Refusal:
+    if wrapped := _INSIDE_SCRIPT.match(str(error)):
+        return Refusal(wrapped[1], wrapped[2])
     code = error.status_code or str(error).partition(" ")[0]
     return Refusal(code, str(error).removeprefix(f"{code} "))
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
 from soloq.errors import OutcomeUnknownError, StoreError, StoreFullError, StoreUnavailableError
 from soloq.store.steps import Broken, Command, Node, Refusal, Send, Sleep, Steps
-from soloq.store.topology import Topology
+from soloq.store.topology import Topology, ask
 
 # The server ran nothing, and it or another will accept the same request shortly.
 # ASK is waited out, not followed: a queue's keys are whole only before and after a slot migration.
@@ -84,6 +85,48 @@ class Link:
             yield Sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 3, _LONGEST_PAUSE)
 
+    def scatter(self, requests: Sequence[tuple[str, Command]], *, patient: bool = True) -> Steps[list[Any]]:
+        """Send each command to the server of its key, in one round trip for each server.
+
+        They must be safe to send twice. Unless `patient`, a shard that cannot answer now does not hold up
+        the rest: its replies are refusals.
+        """
+        if not self.topology.sharded and requests:
+            return (yield from self.request("", [command for _, command in requests]))
+        replies: list[Any] = [None] * len(requests)
+        waiting = list(range(len(requests)))
+        while waiting:
+            yield from self._scatter_once(requests, waiting, replies)
+            waiting = [n for n in waiting if type(replies[n]) is Refusal and replies[n].code in _PASSING]
+            if not patient:
+                break
+            if waiting:
+                # One waits for the cluster to settle, and the others then go by what it learnt.
+                key, command = requests[n := waiting.pop()]
+                (replies[n],) = yield from self.request(key, [command])
+        return replies
+
+    def _scatter_once(
+        self, requests: Sequence[tuple[str, Command]], positions: list[int], replies: list[Any]
+    ) -> Steps[None]:
+        deadline = monotonic() + self.timeout
+        shares: dict[Node, list[int]] = {}
+        for n in positions:
+            replies[n] = Refusal("CLUSTERDOWN", "no answer from the server of this key")
+        with suppress(Broken):
+            for n in positions:
+                shares.setdefault((yield from self.topology.locate(requests[n][0], deadline)), []).append(n)
+        for node, share in shares.items():
+            try:
+                answers = yield from ask(node, [requests[n][1] for n in share], deadline)
+            except Broken:
+                self.topology.doubt(node, None)
+                continue
+            for n, answer in zip(share, answers, strict=True):
+                replies[n] = answer
+                if type(answer) is Refusal and answer.code in _PASSING:
+                    self.topology.doubt(node, answer)
+
     def request_each(self, commands: Sequence[Command]) -> Steps[dict[Node, list[Any]]]:
         """Pipeline `commands`, which name no key, to every primary."""
         # Finding the primaries is a single try, so first wait for the servers as any request does.
@@ -114,7 +157,7 @@ def accepted(reply: Any) -> Any:
     """The reply, unless it is a refusal."""
     if type(reply) is not Refusal:
         return reply
-    if reply.code == "OOM" or "OOM command not allowed" in reply.text:
+    if reply.code == "OOM":
         raise StoreFullError(
             "Redis is at its maxmemory, so nothing was written. Let workers drain it, or raise the limit."
         )

@@ -36,7 +36,7 @@ class Topology:
 
 
 def ask(node: Node, commands: Sequence[Command], deadline: float) -> Steps[list[Any]]:
-    """One try at a question about the topology, short enough to leave time for other nodes."""
+    """One try at a question, short enough to leave time for other nodes."""
     patience = min(max((deadline - monotonic()) / 5, 0.1), 2.0)
     try:
         replies: list[Any] = yield Send(node, commands, patience)
