@@ -1,0 +1,99 @@
+"""The command line: `python -m benchmarks --help`."""
+
+import argparse
+import signal
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+from benchmarks import page, report
+from benchmarks.environments import ROOT, BenchError, Contender, catalog
+from benchmarks.results import Results
+from benchmarks.rows import Row
+from benchmarks.run import run
+from benchmarks.suites import ROWS
+
+FULL = {"only": "*", "contenders": ",".join(catalog()), "rounds": 3, "scale": 1}
+QUICK = {
+    "only": "compare.drain-100,compare.drain-def-10,compare.enqueue-100,compare.idle-p50",
+    "contenders": "soloq,asynq,blitzq,ardiq",
+    "rounds": 1,
+    "scale": 0.5,
+}
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="See docs/performance.md.")
+    add = parser.add_argument
+    add("--quick", action="store_true", help="the main rows and the fastest rivals, in under a minute")
+    add("--only", metavar="ROWS", help="suites, row ids or patterns such as 'compare.drain*', with commas")
+    add("--contenders", metavar="NAMES", help=f"some of {FULL['contenders']}")
+    add("--rounds", type=int, help="how often to measure each row (default 3)")
+    add("--scale", type=float, help="multiplies every task count (default 1)")
+    add("--json", type=Path, metavar="FILE", help="where to write the samples (.tools/bench/last.json)")
+    add("--this-python", action="store_true", help="run soloq as installed here, not in its own environment")
+    add("--list", action="store_true", help="print the rows and measure nothing")
+    add("--merge", type=Path, nargs="+", metavar="FILE", help="report on earlier runs; later files win")
+    add("--publish", action="store_true", help="write the tables and chart into docs/performance.md")
+    parser.set_defaults(**(QUICK if parser.parse_args(arguments).quick else FULL))
+    options = parser.parse_args(arguments)
+    if options.rounds < 1 or not options.scale > 0:
+        parser.error("--rounds and --scale must be above 0")
+    return options
+
+
+def chosen_rows(patterns: str) -> list[Row]:
+    chosen = set()
+    for pattern in patterns.split(","):
+        if not (found := [row for row in ROWS if row.suite == pattern or fnmatch(row.id, pattern)]):
+            raise BenchError(f"No row matches {pattern!r}. --list prints them all.")
+        chosen.update(found)
+    baselines = {getattr(target, "baseline", None) for row in chosen for target in row.targets}
+    return [row for row in ROWS if row in chosen | baselines]
+
+
+def installed(options: argparse.Namespace, rows: list[Row]) -> list[Contender]:
+    known = catalog()
+    names = options.contenders.split(",")
+    if unknown := [name for name in names if name not in known]:
+        raise BenchError(f"No contender is called {unknown[0]!r}. Choose from {', '.join(known)}.")
+    contenders = [each for each in known.values() if each.name in names]
+    contenders = [each for each in contenders if any(each.can(row.needs) for row in rows)]
+    if not contenders:
+        raise BenchError("None of these contenders takes part in these rows.")
+    for contender in contenders:
+        if options.this_python and contender.name == "soloq":
+            contender.use_this_python()
+        else:
+            contender.install()
+    return contenders
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = parse(arguments)
+    rows = chosen_rows(options.only)
+    if options.list:
+        print(report.table(["Row", "Work"], [[row.id, row.label] for row in rows]))
+        return 0
+    if options.merge:
+        results = Results.merged(options.merge)
+        if options.json:
+            results.save(options.json)
+    else:
+        path = options.json or ROOT / ".tools" / "bench" / "last.json"
+        results = run(rows, installed(options, rows), options.rounds, options.scale, path)
+    print(report.summary(results))
+    if options.publish:
+        page.publish(results, ROOT / "docs" / "performance.md")
+    return 1 if report.failures(results) else 0
+
+
+if __name__ == "__main__":
+    # As an exception, so that the servers and workers of the current measurement are stopped.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(main())
+    except BenchError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The JSON holds what was measured so far.")

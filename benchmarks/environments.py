@@ -1,0 +1,92 @@
+"""Installs each contender by itself under .tools/bench, and says what was installed."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+CONTENDERS = ROOT / "benchmarks" / "contenders"
+PYTHON_VERSION = "3.13"
+
+
+class BenchError(Exception):
+    pass
+
+
+@dataclass
+class Contender:
+    name: str
+    worker: str
+    tasks: int
+    offers: list[str]
+    settings: str
+    packages: list[str] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.bin = ROOT / ".tools" / "bench" / self.name / "bin"
+
+    def can(self, needs: frozenset[str]) -> bool:
+        return needs <= {self.name, *self.offers}
+
+    def command(self, program: str, *arguments: str) -> list[str]:
+        return [str(self.bin / program), *arguments]
+
+    def producer(self, module: str) -> list[str]:
+        if not self.packages:
+            return self.command(self.name, "produce")
+        return self.command("python", "-m", "benchmarks.contenders.produce", module)
+
+    def use_this_python(self) -> None:
+        self.bin = Path(sys.executable).parent
+
+    def install(self) -> None:
+        if not self.packages:
+            output("go", "build", "-o", str(self.bin / self.name), ".", folder=CONTENDERS / self.name)
+            return
+        packages = [*self.packages, "uvloop", "hiredis"]
+        home = self.bin.parent
+        stamp = home / "installed.json"
+        own_metadata = (ROOT / "pyproject.toml").read_text() if self.name == "soloq" else ""
+        wanted = json.dumps([PYTHON_VERSION, packages, own_metadata])
+        if stamp.exists() and stamp.read_text() == wanted:
+            return
+        print(f"Installing {self.name} in {home.relative_to(ROOT)}", file=sys.stderr)
+        output("uv", "venv", "--clear", "--python", _python(), str(home))
+        output("uv", "pip", "install", "--compile-bytecode", "--python", str(home), *packages)
+        stamp.write_text(wanted)
+
+    def version(self) -> str:
+        if not self.packages:
+            words = output("go", "version", "-m", str(self.bin / self.name)).split()
+            return f"{words[words.index('github.com/hibiken/asynq') + 1]} on {words[1]}"
+        script = (
+            "from importlib.metadata import version; import platform;"
+            f"print(version({self.name!r}), 'on Python', platform.python_version())"
+        )
+        return output(*self.command("python", "-c", script))
+
+
+def catalog() -> dict[str, Contender]:
+    entries = tomllib.loads((CONTENDERS / "catalog.toml").read_text())
+    return {name: Contender(name, **entry) for name, entry in entries.items()}
+
+
+def output(program: str, *arguments: str, folder: Path = ROOT) -> str:
+    found = shutil.which(program) or shutil.which(program, path=Path(sys.executable).parent)
+    if not found:
+        raise BenchError(f"The benchmarks need {program}: install it and put it on PATH.")
+    done = subprocess.run([found, *arguments], cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise BenchError(f"{program} {' '.join(arguments)} failed: {done.stderr.strip()[-1500:]}")
+    return done.stdout.strip()
+
+
+def _python() -> str:
+    # uv does not see a pyenv version that is installed but not selected.
+    from_pyenv = sorted(Path.home().glob(f".pyenv/versions/{PYTHON_VERSION}.*/bin/python"))
+    return str(from_pyenv[-1]) if from_pyenv else PYTHON_VERSION

@@ -1,0 +1,58 @@
+"""The processes that a measurement starts, and waiting on them."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from benchmarks.environments import ROOT, BenchError, output
+
+
+class Process:
+    def __init__(self, command: list[str], log: Path, environment: dict[str, str] | None = None) -> None:
+        self.log = log
+        with log.open("wb") as file:
+            self.popen = subprocess.Popen(
+                command,
+                cwd=log.parent,
+                env={**os.environ, "PYTHONPATH": str(ROOT), **(environment or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+            )
+
+    def last_words(self) -> str:
+        return self.log.read_text(errors="replace")[-1500:].strip()
+
+    def finish(self, timeout: float | None = 300) -> str:
+        """Waits for a clean exit, and returns the last line printed."""
+        if self.popen.wait(timeout):
+            raise BenchError(f"{self.log.stem} exited with {self.popen.returncode}: {self.last_words()}")
+        return self.last_words().rpartition("\n")[2]
+
+    def until(self, condition: Callable[[], object], what: str, timeout: float = 30) -> None:
+        """Waits for something that this process should bring about."""
+        deadline = time.monotonic() + timeout
+        while not condition():
+            if self.popen.poll() is not None or time.monotonic() > deadline:
+                raise BenchError(f"Gave up waiting for {what}. {self.log.stem} said: {self.last_words()}")
+            time.sleep(0.02)
+
+    def family(self) -> dict[int, int]:
+        """Resident bytes of this process and each of its descendants, by process id."""
+        table = [tuple(map(int, line.split())) for line in output("ps", "-Ao", "pid=,ppid=,rss=").split("\n")]
+        members = [self.popen.pid]
+        for member in members:
+            members.extend(pid for pid, parent, _ in table if parent == member)
+        resident = {pid: kibibytes * 1024 for pid, _, kibibytes in table}
+        return {pid: resident[pid] for pid in members}
+
+    def kill(self) -> None:
+        if self.popen.poll() is None:
+            for pid in self.family():
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self.popen.wait()

@@ -1,0 +1,71 @@
+"""Takes the measurements in interleaved rounds."""
+
+import os
+import platform
+import re
+import sys
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+from benchmarks.environments import Contender, output
+from benchmarks.lab import Lab
+from benchmarks.results import Results
+from benchmarks.rows import Measurement, Row
+from benchmarks.suites import MEASUREMENTS
+
+
+def run(rows: list[Row], contenders: list[Contender], rounds: int, scale: float, path: Path) -> Results:
+    versions = {contender.name: contender.version() for contender in contenders}
+    versions["redis-server"] = output("redis-server", "--version").partition("v=")[2].split()[0]
+    results = Results(machine(), datetime.now(UTC).date().isoformat(), versions)
+    for number in range(rounds):
+        # No contender is always the first, or always follows the same one's clean-up.
+        order = contenders[::-1] if number % 2 else contenders
+        for measurement in MEASUREMENTS:
+            if number and measurement.once:
+                continue
+            for contender in order:
+                if any(row in rows and contender.can(row.needs) for row in measurement.rows):
+                    start = time.monotonic()
+                    measure(measurement, contender, scale, results)
+                    results.save(path)
+                    took = time.monotonic() - start
+                    name = measurement.rows[0].id
+                    print(f"{number + 1}/{rounds} {name} {contender.name}: {took:.1f} s", file=sys.stderr)
+    return results
+
+
+def measure(measurement: Measurement, contender: Contender, scale: float, results: Results) -> None:
+    cells = {
+        row: results.cell(row.id, contender.name, scale)
+        for row in measurement.rows
+        if contender.can(row.needs)
+    }
+    unread = dict(cells)
+    try:
+        with Lab(contender, scale) as lab:
+            for row, reading in measurement.run(lab):
+                cell = unread.pop(row)
+                try:
+                    cell.samples.append(float(f"{reading() if callable(reading) else reading:.5g}"))
+                except Exception as error:
+                    cell.error = describe(error)
+    except Exception as error:
+        for cell in (unread or cells).values():
+            cell.error = describe(error)
+
+
+def describe(error: Exception) -> str:
+    print(text := f"{type(error).__name__}: {error}", file=sys.stderr)
+    return text
+
+
+def machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    processor = model[1] if model else platform.processor()
+    return (
+        f"{os.cpu_count()} cores of {processor}, {memory:.0f} GiB, {platform.system()} {platform.machine()}"
+    )
