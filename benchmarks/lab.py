@@ -1,29 +1,22 @@
 """One measurement's world: a fresh Redis, a ledger, and a contender's producers and workers."""
 
-import socket
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-import redis
-
 from benchmarks.environments import BenchError, Contender
 from benchmarks.job import Job, Ledger
 from benchmarks.processes import Process
+from tests.support.servers import RedisServer
 
 STALL = 45
 """Seconds without one more task run, after which the rest count as lost."""
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def percentile(values: Sequence[float], rank: int) -> float:
@@ -40,11 +33,8 @@ class Lab(ExitStack):
 
     def __enter__(self) -> Self:
         self.folder = Path(self.enter_context(TemporaryDirectory(prefix="soloq-bench-")))
-        try:
-            self.url, self.redis = self.server()
-        except BaseException:
-            self.close()
-            raise
+        server = self.enter_context(RedisServer(self.folder / "redis"))
+        self.url, self.redis = server.url, server.client()
         return self
 
     def scaled(self, size: float, least: int = 20) -> int:
@@ -54,20 +44,6 @@ class Lab(ExitStack):
         process = Process(command, self.folder / f"{name}-{next(self._logs)}.log", environment)
         self.callback(process.kill)
         return process
-
-    def server(self, *options: str) -> tuple[str, redis.Redis]:
-        port = free_port()
-        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", *options]
-        client = self.enter_context(redis.Redis("127.0.0.1", port, retry=None, socket_timeout=60))
-
-        def answers() -> bool:
-            with suppress(redis.ConnectionError):
-                return bool(client.ping())
-            return False
-
-        self.redis_process = self.start("redis", command)
-        self.redis_process.until(answers, "Redis to start")
-        return f"redis://127.0.0.1:{port}/0", client
 
     def prepare(self, tasks: int, **settings: Any) -> None:
         """Makes room for tasks numbered from 0, and sets what producers and workers have in common."""

@@ -1,4 +1,4 @@
-"""Other ways to reach Redis than one server on loopback."""
+"""Distance between Redis and its clients."""
 
 import socket
 import threading
@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from benchmarks.lab import Lab, free_port
+from benchmarks.lab import Lab
 
 
 def add_delay(lab: Lab, round_trip: float = 0.001) -> None:
@@ -31,21 +31,3 @@ def add_delay(lab: Lab, round_trip: float = 0.001) -> None:
 
     threading.Thread(target=accept, daemon=True).start()
     lab.url = f"redis://127.0.0.1:{listener.getsockname()[1]}/0"
-
-
-def use_cluster(lab: Lab, size: int = 3) -> None:
-    nodes = []
-    for n in range(size):
-        bus = free_port()
-        options = f"--cluster-enabled yes --cluster-config-file {n}.conf --cluster-port {bus}"
-        url, client = lab.server(*options.split())
-        client.execute_command("CLUSTER", "SET-CONFIG-EPOCH", n + 1)
-        client.execute_command("CLUSTER", "ADDSLOTS", *range(16384 * n // size, 16384 * (n + 1) // size))
-        nodes.append((client, urlsplit(url).port, bus))
-    for client, _, _ in nodes[1:]:
-        client.execute_command("CLUSTER", "MEET", "127.0.0.1", *nodes[0][1:])
-    lab.redis_process.until(
-        lambda: all(b"cluster_state:ok" in client.execute_command("CLUSTER", "INFO") for client, *_ in nodes),
-        "the cluster to form",
-    )
-    lab.url = f"redis+cluster://127.0.0.1:{nodes[0][1]}"

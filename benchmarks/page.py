@@ -38,6 +38,5 @@ def setup(results: Results) -> str:
         for name, contender in catalog().items()
         if name in results.versions
     ]
-    server = results.versions["redis-server"]
-    where = f"Measured on {results.date}, on {results.machine}, with Redis {server}."
+    where = f"Measured on {results.date}, on {results.machine}."
     return f"{where}\n\n{report.table(['Queue', 'Version', 'Settings'], body)}"

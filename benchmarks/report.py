@@ -134,7 +134,7 @@ def suite_table(results: Results, suite: str) -> str:
 
 
 def rivals_table(results: Results) -> str:
-    names = [name for name in results.versions if name not in ("soloq", GO, "redis-server")]
+    names = [name for name in results.versions if name not in ("soloq", GO)]
     body = [
         [line.label, line.row.unit, *(figure(line.cells.get(name)) for name in names)]
         for line in lines(results)

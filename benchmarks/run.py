@@ -13,12 +13,14 @@ from benchmarks.lab import Lab
 from benchmarks.results import Results
 from benchmarks.rows import Measurement, Row
 from benchmarks.suites import MEASUREMENTS
+from tests.support.servers import server_binary
 
 
 def run(rows: list[Row], contenders: list[Contender], rounds: int, scale: float, path: Path) -> Results:
     versions = {contender.name: contender.version() for contender in contenders}
-    versions["redis-server"] = output("redis-server", "--version").partition("v=")[2].split()[0]
-    results = Results(machine(), datetime.now(UTC).date().isoformat(), versions)
+    server = output(server_binary(), "--version").split()
+    today = datetime.now(UTC).date().isoformat()
+    results = Results(f"{machine()}, with {server[0]} {server[2].removeprefix('v=')}", today, versions)
     for number in range(rounds):
         # No contender is always the first, or always follows the same one's clean-up.
         order = contenders[::-1] if number % 2 else contenders

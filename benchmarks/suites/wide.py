@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks.lab import Lab, percentile
-from benchmarks.network import add_delay, use_cluster
+from benchmarks.network import add_delay
 from benchmarks.rows import RATE, Measurement, Readings, Row, Times
 from benchmarks.suites.policies import FLAT
+from tests.support.servers import ClusterSet
 
 UNITS = {"enqueue": RATE, "drain": RATE, "memory": "MB", "redis-hold": "ms", "p50": "ms", "p99": "ms"}
 LINEAR = 1 / 10
@@ -99,7 +100,7 @@ def distant(lab: Lab, _: int) -> dict[str, float]:
 
 
 def cluster(lab: Lab, _: int) -> dict[str, float]:
-    use_cluster(lab)
+    lab.url = lab.enter_context(ClusterSet(lab.folder / "cluster")).url
     return weighted(lab, 10)
 
 
