@@ -1,0 +1,85 @@
+"""A Redis task queue built around unique tasks, sharing its data with Go's Asynq."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from soloq.errors import (
+    ConflictError,
+    DuplicateTaskError,
+    HandlerNotFoundError,
+    LeaseExpiredError,
+    OutcomeUnknownError,
+    PayloadError,
+    QueueNotEmptyError,
+    QueueNotFoundError,
+    ResultTimeoutError,
+    RevokeTask,
+    SkipRetry,
+    Snooze,
+    SoloqError,
+    StoreError,
+    StoreFullError,
+    StoreUnavailableError,
+    TaskCancelledError,
+    TaskFailedError,
+    TaskIDConflictError,
+    TaskNotFoundError,
+    TaskStateError,
+    TaskTimeoutError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from soloq.app import App
+    from soloq.app.context import TaskContext, current
+    from soloq.app.function import TaskFunction
+    from soloq.client import Client
+    from soloq.handle import TaskHandle
+    from soloq.info import Outcome, Progress, TaskInfo, TaskState
+    from soloq.options import TaskOptions
+    from soloq.task import Task
+    from soloq.unique import Unique
+    from soloq.worker.endings import asynq_back_off
+    from soloq.worker.worker import Worker
+
+# Each is imported on first use, so that a program pays only for the parts that it needs.
+_HOMES = {
+    "App": "app",
+    "Client": "client",
+    "Outcome": "info",
+    "Progress": "info",
+    "Task": "task",
+    "TaskContext": "app.context",
+    "TaskFunction": "app.function",
+    "TaskHandle": "handle",
+    "TaskInfo": "info",
+    "TaskOptions": "options",
+    "TaskState": "info",
+    "Unique": "unique",
+    "Worker": "worker.worker",
+    "asynq_back_off": "worker.endings",
+    "current": "app.context",
+}
+
+__all__ = [
+    "App", "Client", "ConflictError", "DuplicateTaskError", "HandlerNotFoundError", "LeaseExpiredError",
+    "Outcome", "OutcomeUnknownError", "PayloadError", "Progress", "QueueNotEmptyError", "QueueNotFoundError",
+    "ResultTimeoutError", "RevokeTask", "SkipRetry", "Snooze", "SoloqError", "StoreError", "StoreFullError",
+    "StoreUnavailableError", "Task", "TaskCancelledError", "TaskContext", "TaskFailedError", "TaskFunction",
+    "TaskHandle", "TaskIDConflictError", "TaskInfo", "TaskNotFoundError", "TaskOptions", "TaskState",
+    "TaskStateError", "TaskTimeoutError", "Unique", "UsageError", "Worker", "asynq_back_off", "current",
+]  # fmt: skip
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'soloq' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"soloq.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,175 @@
+"""The only code that knows Redis. The modules beside this one hold the operations."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import msgspec
+
+from soloq import values
+from soloq.store.link import Link, accepted
+from soloq.store.script import Script
+from soloq.store.session import Sender, Session, Settings, checked_prefix
+from soloq.store.steps import Command, Refusal, Steps, T
+from soloq.values import Duration
+
+STEP = 500
+"""The most tasks that one script call handles."""
+
+_pack = msgspec.msgpack.Encoder().encode
+
+
+class Store:
+    """Opens nothing until first used. Safe across threads, event loops and `fork`."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        prefix: str | None = None,
+        redis_timeout: Duration | None = None,
+        min_replicas: int | None = None,
+    ) -> None:
+        self._settings = Settings(
+            url,
+            None if prefix is None else checked_prefix(prefix),
+            None if redis_timeout is None else values.seconds("redis_timeout", redis_timeout, positive=True),
+            None if min_replicas is None else values.count("min_replicas", min_replicas),
+        )
+        self._session: Session | None = None
+        self._opening = threading.Lock()
+        _stores.add(self)
+
+    @property
+    def session(self) -> Session:
+        if self._session is None:
+            with self._opening:
+                self._session = self._session or Session(self._settings)
+        return self._session
+
+    @property
+    def link(self) -> Link:
+        return self.session.link
+
+    def run(self, steps: Steps[T]) -> T:
+        return self.session.sync_driver.run(steps)
+
+    def arun(self, steps: Steps[T]) -> Coroutine[Any, Any, T]:
+        return self.session.async_driver().run(steps)
+
+    def close(self) -> None:
+        """Close the connections, but for an event loop's, which close with it. Later use opens new ones."""
+        if self._session is not None:
+            self._session.close()
+
+    async def aclose(self) -> None:
+        if self._session is not None:
+            await self._session.async_driver().close()
+            self._session.close()
+
+    @contextmanager
+    def redirected(self, url: str, prefix: str | None = None) -> Iterator[None]:
+        """Point this store, and so everything that was made from it, somewhere else for a while."""
+        before = self._settings, self._session
+        self._settings, self._session = self._settings._replace(url=url, prefix=prefix), None
+        try:
+            yield
+        finally:
+            self.close()
+            self._settings, self._session = before
+
+    def global_key(self, name: str) -> str:
+        return f"{self.session.prefix}:{name}"
+
+    def queue_key(self, queue: str, name: str = "") -> str:
+        """Without `name`, what all of the queue's keys start with."""
+        return f"{self.session.prefix}:{{{queue}}}:{name}"
+
+    def command(self, name: str, key: str, *arguments: bytes | str | float) -> Steps[Any]:
+        """One command that is safe to send twice."""
+        (reply,) = yield from self.link.request(key, [(name, key, *arguments)])
+        return accepted(reply)
+
+    def scatter(self, commands: Sequence[Command]) -> Steps[list[Any]]:
+        """Many such commands, pipelined. The first argument of each is its key."""
+        if not commands:
+            return []
+        replies = yield from self.link.scatter([(str(command[1]), command) for command in commands])
+        return [accepted(reply) for reply in replies]
+
+    def call(
+        self,
+        script: Script,
+        base: str,
+        request: Any = None,
+        blobs: Sequence[bytes] = (),
+        *,
+        sender: Sender | None = None,
+    ) -> Steps[Any]:
+        """Run `script` on the keys that start with `base`: see lua/lib/call.lua.
+
+        A caller that brings its own `sender` also numbers the call, and so can send it again later.
+        """
+        (reply,) = yield from self.call_after((), script, base, request, blobs, sender=sender)
+        return reply
+
+    def call_after(
+        self,
+        first: Sequence[Command],
+        script: Script,
+        base: str,
+        request: Any,
+        blobs: Sequence[bytes],
+        *,
+        sender: Sender | None,
+        blocks: float = 0,
+    ) -> Steps[list[Any]]:
+        """Like `call`, pipelined behind the commands `first`. Returns every reply."""
+        session = self.session
+        borrowed = sender is None
+        if sender is None:
+            try:
+                sender = session.idle_senders.pop()
+            except IndexError:
+                sender = Sender()
+            sender.number += 1
+        route = base + "route"
+        envelope = _pack((request, session.clock.offset_us, sender.id, sender.number, session.receipt_ms))
+        replies = yield from session.link.request(
+            route,
+            [*first, (b"EVALSHA", script.sha, b"1", route, envelope, *blobs)],
+            writes=script.writes,
+            replicated=script.replicated,
+            blocks=blocks,
+        )
+        if type(replies[-1]) is Refusal:
+            if replies[-1].code == "NOSCRIPT":
+                replies[-1:] = yield from session.link.request(
+                    route,
+                    [(b"EVAL", script.source, b"1", route, envelope, *blobs)],
+                    writes=script.writes,
+                    replicated=script.replicated,
+                )
+            accepted(replies[-1])
+        if borrowed:
+            session.idle_senders.append(sender)
+        return replies
+
+
+_stores: WeakSet[Store] = WeakSet()
+# Collecting a parent's connections in the child would disturb the parent's sockets and event loops.
+_inherited: list[Session | None] = []
+
+
+def _forget_parent() -> None:
+    for store in _stores:
+        _inherited.append(store._session)
+        store._session, store._opening = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

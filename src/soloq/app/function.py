@@ -1,0 +1,111 @@
+"""A typed function that can be enqueued."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Coroutine, Mapping
+from functools import cached_property, update_wrapper
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack
+
+from soloq import values
+from soloq.app.arguments import Arguments, parameters_of
+from soloq.client import Client
+from soloq.handle import TaskHandle
+from soloq.info import Outcome
+from soloq.options import Options, TaskOptions
+from soloq.task import Task, trusted_task
+from soloq.unique import Unique
+
+P = ParamSpec("P")
+R = TypeVar("R")
+C = TypeVar("C")
+
+
+def default_name(function: Callable[..., Any]) -> str:
+    """`module.function`, where a script's module has the name that importing it would give."""
+    module = function.__module__
+    if module in ("__main__", "__mp_main__"):
+        main = sys.modules[module]
+        if spec := getattr(main, "__spec__", None):
+            module = spec.name
+        elif file := getattr(main, "__file__", None):
+            path = Path(file).resolve()
+            module = path.stem
+            while (path := path.parent).joinpath("__init__.py").exists():
+                module = f"{path.name}.{module}"
+    return f"{module}.{function.__name__}"
+
+
+class Definition:
+    """What a task function's calls share, whatever their options."""
+
+    def __init__(self, client: Client, name: str, function: Callable[..., Any]) -> None:
+        self.client = client
+        self.name = name
+        self._function = function
+        self._parameters = parameters_of(name, function)
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        return Arguments(self.name, self._function)
+
+    def check_key(self, unique: Unique) -> None:
+        unique.check_fits(f"task {self.name!r}", self._parameters)
+
+    def read_arguments(self, payload: bytes) -> Mapping[str, Any]:
+        return self.arguments.read(payload)
+
+    def read_result(self, result: bytes) -> Any:
+        return self.arguments.read_result(result)
+
+
+class Enqueuer(Generic[P, R]):
+    """A task function together with options. `R` is its result."""
+
+    def __init__(self, definition: Definition, options: Options) -> None:
+        if isinstance(options.unique, Unique):
+            definition.check_key(options.unique)
+        self.definition = definition
+        self.options = options
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    def using(self, **options: Unpack[TaskOptions]) -> Enqueuer[P, R]:
+        """The same function with these options on top."""
+        return Enqueuer(self.definition, self.options.updated(options))
+
+    def task(self, /, *args: P.args, **kwargs: P.kwargs) -> Task:
+        """This call as a Task, for `enqueue_many` or a schedule."""
+        definition = self.definition
+        return trusted_task(
+            definition.name, definition.arguments.write(args, kwargs), self.options, definition
+        )
+
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskHandle[R]:
+        return self.definition.client.enqueue(self.task(*args, **kwargs))
+
+    def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, TaskHandle[R]]:
+        return self.definition.client.aenqueue(self.task(*args, **kwargs))
+
+    def handle(self, task_id: str) -> TaskHandle[R]:
+        """A handle to a call that was enqueued elsewhere."""
+        definition, id = self.definition, values.name("task_id", task_id)
+        return TaskHandle(definition.client.store, id, self.options.queue, Outcome.CREATED, definition)
+
+
+class TaskFunction(Enqueuer[P, R], Generic[P, R, C]):
+    """Calling it still just calls the function, which returns a `C`: the result, or a coroutine of it."""
+
+    def __init__(self, definition: Definition, options: Options, function: Callable[P, C]) -> None:
+        update_wrapper(self, function)
+        super().__init__(definition, options)
+        self.function = function
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> C:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<task function {self.name!r}>"

@@ -1,0 +1,68 @@
+"""Code that wraps every handler."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+
+from soloq.app.routes import Route, check_takes, is_async
+from soloq.errors import UsageError
+from soloq.task import Task
+
+CallNext: TypeAlias = Callable[[Task], Awaitable[Any]]
+AsyncMiddleware: TypeAlias = Callable[[Task, CallNext], Awaitable[Any]]
+Offload: TypeAlias = Callable[[Callable[[Task], Any], Task], Awaitable[Any]]
+"""Runs a `def` handler from async code."""
+_Around: TypeAlias = Callable[[Task], AbstractContextManager[Any]]
+
+
+class Middleware:
+    """Async middleware goes outside generators, and within each kind the first added is outermost."""
+
+    def __init__(self) -> None:
+        self._outer: list[AsyncMiddleware] = []
+        self._inner: list[_Around] = []
+
+    def add(self, function: Callable[..., Any]) -> None:
+        if inspect.isgeneratorfunction(function):
+            check_takes(function, "@app.middleware", "task")
+            self._inner.append(contextmanager(function))
+        elif callable(function) and is_async(function):
+            check_takes(function, "@app.middleware", "task", "call_next")
+            self._outer.append(function)
+        else:
+            raise UsageError(
+                "middleware is either `async def name(task, call_next)`, or `def name(task)` with one "
+                "`yield` where the handler runs"
+            )
+
+    def __bool__(self) -> bool:
+        return bool(self._outer or self._inner)
+
+    def wrap(self, route: Route, offload: Offload, outermost: Sequence[AsyncMiddleware] = ()) -> Route:
+        call, outer = route.call, [*outermost, *self._outer]
+        for around in reversed(self._inner):
+            call = partial(_around_async if route.is_async else _around_sync, around, call)
+        if outer and not route.is_async:
+            call = partial(offload, call)
+        for middleware in reversed(outer):
+            call = partial(_through, middleware, call)
+        return replace(route, call=call, is_async=route.is_async or bool(outer))
+
+
+def _through(middleware: AsyncMiddleware, call_next: CallNext, task: Task) -> Awaitable[Any]:
+    return middleware(task, call_next)
+
+
+def _around_sync(around: _Around, call: Callable[[Task], Any], task: Task) -> Any:
+    with around(task):
+        return call(task)
+
+
+async def _around_async(around: _Around, call: CallNext, task: Task) -> Any:
+    with around(task):
+        return await call(task)

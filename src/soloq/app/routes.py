@@ -1,0 +1,97 @@
+"""Which code runs a task of a given type."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from soloq import encoding, values
+from soloq.app.arguments import UnfitPayloadError
+from soloq.errors import UsageError
+from soloq.task import Task
+from soloq.values import Duration
+
+RetryDelay: TypeAlias = Duration | Callable[[int, BaseException], Duration]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    call: Callable[[Any], Any]
+    """Takes the Task, and for an async route returns an awaitable."""
+    is_async: bool
+    is_typed: bool = False
+    """A typed route reads only `.payload` of what it is given, and its result is always JSON."""
+    queue: str = "default"
+    retry_delay: RetryDelay | None = None
+    limit: Any = None
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def check_runnable(function: object, decorator: str) -> None:
+    if not callable(function):
+        raise UsageError(f"{decorator} goes on a function, not on {values.brief(function)}")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise UsageError(f"{decorator} cannot go on a generator, as calling one runs none of its code")
+
+
+def check_takes(function: Callable[..., Any], decorator: str, *parameters: str) -> None:
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError:
+        raise UsageError(f"a function under {decorator} must take ({', '.join(parameters)})") from None
+
+
+def checked_retry_delay(delay: RetryDelay | None) -> RetryDelay | None:
+    if callable(delay):
+        check_takes(delay, "retry_delay=", "retried", "error")
+        return delay
+    return None if delay is None else values.seconds("retry_delay", delay)
+
+
+def decoding(handler: Callable[[Any], Any], model: Any) -> Callable[[Task], Any]:
+    """`handler`, given the task's JSON payload as a `model`."""
+    try:
+        decode = encoding.decoder(model).decode
+    except TypeError as error:
+        raise UsageError(f"payload={values.brief(model)} cannot be read from JSON: {error}") from None
+
+    def call(task: Task) -> Any:
+        try:
+            value = decode(task.payload)
+        except encoding.DECODE_ERRORS as error:
+            name = getattr(model, "__name__", model)
+            raise UnfitPayloadError(f"the payload of {task.type!r} does not fit {name}: {error}") from None
+        return handler(value)
+
+    return call
+
+
+class Routes:
+    """An exact type wins, then the longest pattern that ends in a star."""
+
+    def __init__(self) -> None:
+        self._routes: dict[str, Callable[[], Route]] = {}
+
+    def add(self, pattern: str, route: Callable[[], Route]) -> None:
+        if "*" in pattern[:-1]:
+            raise UsageError(f"{pattern!r} has a '*' before its end: only prefixes match, as in 'image:*'")
+        if pattern in self._routes:
+            raise UsageError(f"this app already handles {pattern!r}: give one of the two another name")
+        self._routes[pattern] = route
+
+    def find(self, type: str) -> Route | None:
+        if type in self._routes:
+            return self._routes[type]()
+        matches = [p for p in self._routes if p.endswith("*") and type.startswith(p[:-1])]
+        return self._routes[max(matches, key=len)]() if matches else None
+
+    def __iter__(self) -> Iterator[Route]:
+        return (route() for route in self._routes.values())
+
+    def patterns(self) -> list[str]:
+        return sorted(self._routes)

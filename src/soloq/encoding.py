@@ -1,0 +1,71 @@
+"""Canonical JSON: equal values give equal bytes, whatever their order of keys or the hash seed."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from soloq.errors import PayloadError
+
+
+def _is_pydantic(kind: Any) -> bool:
+    return hasattr(kind, "model_validate_json")
+
+
+@cache
+def _may_hold_sets(model: Any) -> bool:
+    schema = str(model.__pydantic_core_schema__)
+    return "set'" in schema or "'any'" in schema
+
+
+def _sort_sets(dumped: Any, original: Any) -> Any:
+    """Pydantic writes a set as a list in hash order; `original` shows which lists those are."""
+    if isinstance(dumped, list) and isinstance(original, set | frozenset):
+        return sorted(dumped, key=encode)
+    if isinstance(dumped, list) and isinstance(original, list | tuple) and len(dumped) == len(original):
+        return list(map(_sort_sets, dumped, original))
+    if isinstance(dumped, dict) and isinstance(original, dict) and len(dumped) == len(original):
+        return dict(zip(dumped, map(_sort_sets, dumped.values(), original.values()), strict=True))
+    return dumped
+
+
+def _dump_model(value: Any) -> Any:
+    kind: Any = type(value)
+    if not _is_pydantic(kind):
+        raise TypeError(f"a {kind.__qualname__} has no JSON form")
+    dumped = value.model_dump(mode="json", by_alias=True, round_trip=True)
+    if _may_hold_sets(kind):
+        return _sort_sets(dumped, value.model_dump(by_alias=True, round_trip=True))
+    return dumped
+
+
+def _load_model(kind: Any, value: Any) -> Any:
+    if not _is_pydantic(kind):
+        raise TypeError(f"a {getattr(kind, '__qualname__', kind)} cannot be read from JSON")
+    return kind.model_validate_json(msgspec.json.encode(value))
+
+
+_encode = msgspec.json.Encoder(order="sorted", enc_hook=_dump_model).encode
+
+
+def encode(value: Any) -> bytes:
+    try:
+        try:
+            return _encode(value)
+        except TypeError:
+            # The encoder sorts string keys only, so other keys become strings first.
+            return _encode(msgspec.to_builtins(value, order="sorted", str_keys=True, enc_hook=_dump_model))
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise PayloadError(
+            f"cannot write this as JSON: {error}. Use JSON's own types, a dataclass, or a msgspec or "
+            "pydantic model; for anything else, pass its id."
+        ) from None
+
+
+def decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind, dec_hook=_load_model)
+
+
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)

@@ -1,0 +1,67 @@
+"""What can be learnt about a stored task."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+
+
+class TaskState(StrEnum):
+    PENDING = "pending"
+    ACTIVE = "active"
+    SCHEDULED = "scheduled"
+    RETRY = "retry"
+    ARCHIVED = "archived"
+    COMPLETED = "completed"
+    AGGREGATING = "aggregating"
+
+
+class Outcome(StrEnum):
+    """What became of an enqueue. The newcomer's arguments were stored in the first two cases."""
+
+    CREATED = "created"
+    REPLACED = "replaced"
+    DUPLICATE = "duplicate"
+    ID_CONFLICT = "id_conflict"
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    done: float
+    total: float | None = None
+    message: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TaskInfo:
+    """A snapshot of one task. Durations are seconds, and moments are in UTC."""
+
+    id: str
+    queue: str
+    type: str
+    payload: bytes
+    headers: dict[str, str]
+    state: TaskState
+    max_retry: int
+    retried: int
+    last_error: str | None
+    last_failed_at: datetime | None
+    traceback: str | None
+    timeout: float | None
+    deadline: datetime | None
+    group: str | None
+    next_process_at: datetime | None
+    """When it is due. None for a task that is not waiting, or that waits for its key."""
+    orphaned: bool
+    """Whether it is active under a lease that has run out."""
+    retention: float
+    completed_at: datetime | None
+    result: bytes | None
+    progress: Progress | None
+    key: str | None
+    """The name of its uniqueness key or timed lock."""
+    waits_for_key: bool
+    """Whether it is a follow-up, or in a serial line, behind its key's holder."""
+    cancel_requested: bool
+    scheduled_for: datetime | None

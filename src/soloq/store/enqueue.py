@@ -1,0 +1,170 @@
+"""Turn tasks into newcomers for lua/lib/admit.lua, and send them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from math import ceil
+from typing import NamedTuple, TypeAlias
+
+import msgspec
+
+from soloq.errors import StoreError
+from soloq.info import Outcome
+from soloq.options import Options
+from soloq.store import Store
+from soloq.store.messages import TaskMessage, message_template
+from soloq.store.script import Script
+from soloq.store.steps import Steps
+from soloq.task import Task
+from soloq.unique import Unique
+
+_ENQUEUE = Script("enqueue", replicated=True)
+LONGEST_LABEL = 200
+_MOST_PLANS = 256
+_OUTCOMES = {outcome.encode(): outcome for outcome in Outcome}
+
+
+class Newcomer(msgspec.Struct, omit_defaults=True, gc=False):
+    id: str
+    name: str | None = None
+    rule: str | None = None
+    label: str | None = None
+    lock_for: int | None = None
+    delay: int | None = None
+    at: int | None = None
+    group: str | None = None
+    chosen: bool = False
+    reuse: bool = False
+    type: str | None = None
+
+
+Entry: TypeAlias = tuple[str, Newcomer | str, bytes]
+"""A task ready to send: its id, what admit must know of it (its id alone, if nothing), and its message."""
+
+
+class Verdict(NamedTuple):
+    """Why a task was not created. `id` and `state` are those of the task that it met."""
+
+    outcome: Outcome
+    id: str
+    state: str | None
+    frees_in: float | None
+
+
+class _Plan(NamedTuple):
+    options: Options
+    template: bytes
+    is_plain: bool
+    takes_lock: bool
+    rule: str | None
+    lock_for: int | None
+    delay: int | None
+    at: int | None
+
+
+def milliseconds(seconds: float) -> int:
+    return ceil(round(seconds * 1000, 3))
+
+
+def rule_of(unique: Unique) -> str:
+    """See policy_of in lua/lib/keys.lua. The source is null (payload), fields, "key" or "function"."""
+    source = unique.by if unique.key is None else "function" if callable(unique.key) else "key"
+    parts = unique.policy, milliseconds(unique.period), milliseconds(unique.at_most or 0), source
+    return msgspec.json.encode(parts).decode()
+
+
+_plans: dict[str, _Plan] = {}
+
+
+def _make_plan(type: str, options: Options) -> _Plan:
+    unique = options.unique
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    plan = _plans[type] = _Plan(
+        options,
+        message_template(type, options),
+        is_plain=not (unique or options.task_id or options.delay or options.at or options.group),
+        takes_lock=unique.policy == "unique" if isinstance(unique, Unique) else bool(unique),
+        rule=rule_of(unique) if isinstance(unique, Unique) else None,
+        lock_for=milliseconds(unique) if isinstance(unique, int | float) else None,
+        delay=milliseconds(options.delay) or None,
+        at=milliseconds(options.at) if options.at else None,
+    )
+    return plan
+
+
+_spare_ids: list[str] = []
+os.register_at_fork(after_in_child=_spare_ids.clear)
+
+
+def new_id() -> str:
+    """A random UUID. They are made in lots, as `uuid.uuid4` would cost more than the rest of an enqueue."""
+    while True:
+        try:
+            return _spare_ids.pop()
+        except IndexError:
+            lot = bytearray(os.urandom(16 * 128))
+            lot[6::16] = bytes(byte & 0x0F | 0x40 for byte in lot[6::16])
+            lot[8::16] = bytes(byte & 0x3F | 0x80 for byte in lot[8::16])
+            text = lot.hex("-", 2)
+            _spare_ids.extend(
+                f"{text[i : i + 4]}{text[i + 5 : i + 29]}{text[i + 30 : i + 34]}{text[i + 35 : i + 39]}"
+                for i in range(0, len(text), 40)
+            )
+
+
+def entry_for(store: Store, task: Task) -> Entry:
+    options = task.options
+    plan = _plans.get(task.type)
+    if plan is None or (plan.options is not options and plan.options != options):
+        plan = _make_plan(task.type, options)
+    id = options.task_id or new_id()
+    message = TaskMessage(payload=task.payload, id=id)
+    if plan.is_plain:
+        return id, id, plan.template + message.SerializeToString()
+    name = label = None
+    if options.unique:
+        name, label = task.unique_key()
+        label = label[:LONGEST_LABEL] or None
+        if plan.takes_lock:
+            message.unique_key = store.queue_key(options.queue, "unique:" + name)
+    newcomer = Newcomer(id, name, plan.rule, label, plan.lock_for, plan.delay, plan.at, options.group)
+    if options.task_id:
+        newcomer.chosen, newcomer.reuse, newcomer.type = True, options.reuse_id, task.type
+    return id, newcomer, plan.template + message.SerializeToString()
+
+
+def read_verdict(outcome: bytes, id: bytes, state: bytes | None, frees_in: int) -> Verdict:
+    return Verdict(
+        _OUTCOMES[outcome],
+        id.decode(errors="replace"),
+        state.decode(errors="replace") if state else None,
+        frees_in / 1000 if frees_in >= 0 else None,
+    )
+
+
+def registry_of(store: Store) -> str | None:
+    """The set of queues, if a queue's script can reach it. If not, follow the script with `list_queue`."""
+    return None if store.link.topology.sharded else store.global_key("queues")
+
+
+def list_queue(store: Store, queue: str) -> Steps[None]:
+    yield from store.command("SADD", store.global_key("queues"), queue)
+
+
+def enqueue(store: Store, queue: str, entries: Sequence[Entry]) -> Steps[list[Verdict | None]]:
+    """Admit up to STEP tasks in one atomic call. The verdict is None for each that was created."""
+    _, newcomers, messages = zip(*entries, strict=True)
+    unlisted, *others = yield from store.call(
+        _ENQUEUE, store.queue_key(queue), (newcomers, registry_of(store), queue), messages
+    )
+    if unlisted:
+        # The tasks are stored, which is what the caller must hear. A later call lists the queue.
+        with suppress(StoreError):
+            yield from list_queue(store, queue)
+    verdicts: list[Verdict | None] = [None] * len(entries)
+    for index, *verdict in others:
+        verdicts[index - 1] = read_verdict(*verdict)
+    return verdicts

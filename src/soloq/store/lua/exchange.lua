@@ -1,0 +1,22 @@
+--#include lib/claim
+--#include lib/once
+--#include lib/settle
+-- Settles finished attempts, then claims tasks. request: {worker, rows (see settle), wanted, waits}.
+
+local function reply(claims, lost, archived, paused)
+  local more = paused == 0 and call('EXISTS', Q .. 'pending') or 0
+  return {
+    math.floor(now), more, paused, lost, archived,
+    claims.token, claims.ids, claims.msgs, claims.names, claims.waits, claims.ghosts,
+  }
+end
+
+ignore_maxmemory()
+return once(function()
+  local lost, archived = settle(request.worker, request.rows)
+  local claims, paused = new_claims(), call('EXISTS', Q .. 'paused')
+  if request.wanted > 0 and paused == 0 then claim(request.worker, request.wanted, claims) end
+  return reply(claims, lost, archived, paused), { claims.token, claims.ids, lost, archived }
+end, function(kept)
+  return reply(reclaim(request.worker, kept[1], kept[2]), kept[3], kept[4], call('EXISTS', Q .. 'paused'))
+end)

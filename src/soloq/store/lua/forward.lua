@@ -1,0 +1,77 @@
+--#include lib/place
+-- Moves one step of due tasks out of `scheduled` and `retry`, earliest first.
+-- Returns how many, whether any task is pending, whether the queue is paused, and the time to the next
+-- due task and to the next end of a lease (false if there is none).
+
+local WAITING = { 'scheduled', 'retry' }
+local moving = {}
+
+local function up_to(set, score, limit)
+  return call('ZRANGEBYSCORE', Q .. set, '-inf', whole(score), 'WITHSCORES', 'LIMIT', 0, limit)
+end
+
+local function take(state, ids)
+  if #ids > 0 then call('ZREM', Q .. state, unpack(ids)) end
+end
+
+-- Returns the time up to which all exact due times are done.
+local function take_exact()
+  local found, ids = up_to('due', now, STEP * 0.6), {}
+  if #found == 0 then return now end
+  for index = 1, #found, 2 do append(ids, found[index]) end
+  take('due', ids)
+  local scores = {}
+  for _, state in ipairs(WAITING) do scores[state] = call('ZMSCORE', Q .. state, unpack(ids)) end
+  local taken = { scheduled = {}, retry = {} }
+  for index, id in ipairs(ids) do
+    local due, state = tonumber(found[2 * index]), scores.retry[index] and 'retry' or 'scheduled'
+    -- Go does not know the exact time, and may have moved the task since it was written.
+    if tonumber(scores[state][index]) == math.ceil(due / 1000) then
+      append(taken[state], id)
+      append(moving, { id, state, due, #moving })
+    end
+  end
+  for state, its_ids in pairs(taken) do take(state, its_ids) end
+  return #ids < STEP * 0.6 and now or tonumber(found[#found])
+end
+
+local function take_whole(state, horizon)
+  local found, ids = up_to(state, horizon / 1000, STEP * 0.2), {}
+  for index = 1, #found, 2 do
+    append(ids, found[index])
+    append(moving, { found[index], state, found[index + 1] * 1000, #moving })
+  end
+  take(state, ids)
+end
+
+local function first_score(set, scale)
+  local score = call('ZRANGE', Q .. set, 0, 0, 'WITHSCORES')[2]
+  return score and score * scale or math.huge
+end
+
+local function from_now(moment)
+  return moment < math.huge and math.max(0, math.ceil(moment - now))
+end
+
+ignore_maxmemory()
+local horizon = take_exact()
+local exact = #moving
+for _, state in ipairs(WAITING) do take_whole(state, horizon) end
+if #moving > exact then
+  table.sort(moving, function(a, b) return a[3] < b[3] or (a[3] == b[3] and a[4] < b[4]) end)
+end
+for _, task in ipairs(moving) do
+  local found = call('HMGET', TASK .. task[1], 'state', 'group')
+  if found[1] == task[2] then
+    if found[2] then join_group(task[1], found[2]) else make_pending(task[1]) end
+  end
+end
+flush()
+
+return {
+  #moving,
+  call('EXISTS', Q .. 'pending'),
+  call('EXISTS', Q .. 'paused'),
+  from_now(math.min(first_score('due', 1), first_score('scheduled', 1000), first_score('retry', 1000))),
+  from_now(first_score('lease', 1000)),
+}

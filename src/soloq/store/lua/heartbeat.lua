@@ -1,0 +1,12 @@
+--#include lib/call
+-- Writes a server's two keys, which share the routing key's hash tag.
+-- request: {server, workers, seconds}. ARGV[2] is its ServerInfo, and the rest are ids and WorkerInfos.
+
+ignore_maxmemory()
+call('SET', request.server, ARGV[2], 'EX', request.seconds)
+call('DEL', request.workers)
+for first = 3, #ARGV, 2 * STEP do
+  call('HSET', request.workers, unpack(ARGV, first, math.min(#ARGV, first + 2 * STEP - 1)))
+end
+call('EXPIRE', request.workers, request.seconds)
+return math.floor(now)

@@ -1,0 +1,91 @@
+--#include lib/keys
+--#include lib/message
+--#include lib/place
+-- The one way that a key is given up, and the mending of records that Go's tools have outdated.
+
+local ALIAS_KEPT = 7 * 86400
+-- Bounds the time that a script spends skipping tasks that were deleted out of lines.
+local skips_left = STEP
+
+-- Makes the first live task of the line the holder. Returns false if there is none.
+local function pass_on(name, record)
+  while true do
+    local id = first_in_line(name, record)
+    if not id then return false end
+    leave_line(name, record, id)
+    local state, parked = unpack(call('HMGET', TASK .. id, 'state', 'parked'))
+    if parked then call('HDEL', TASK .. id, 'parked') end
+    if parked and state == 'scheduled' then
+      unlist(id, state)
+      place(id, math.max(tonumber(parked), record.rests), 'scheduled')
+    end
+    if not LIVE[state] then skips_left = skips_left - 1 end
+    -- Out of skips, a dead task holds the key until the next look at it.
+    if LIVE[state] or (skips_left <= 0 and record.tail > 0) then
+      record.holder, record.since = id, math.floor(now)
+      save_record(name, record)
+      return true
+    end
+  end
+end
+
+local function release(id, name, succeeded)
+  local record = record_of(name)
+  if not record then return end
+  if record.holder ~= id then
+    if record.tail > 0 then
+      leave_line(name, record, id)
+      save_record(name, record)
+    end
+    return
+  end
+  if record.tail > 0 and pass_on(name, record) then return end
+  call('HDEL', Q .. 'keys', name)
+  local policy = record.policy
+  if policy.name == 'unique' then
+    unlock(Q .. 'unique:' .. name, id)
+  elseif policy.name == 'once_per' and succeeded then
+    record.rests = now + policy.period
+  end
+  if record.rests > now then
+    call('SET', Q .. 'cooling:' .. name, pack_record(record), 'PX', whole(math.ceil(record.rests - now)))
+  end
+end
+
+-- Gives a waiting task another's message, under its own id, and forgets its past attempts.
+local function overwrite(id, msg, rule)
+  call('HSET', TASK .. id, 'msg', msg .. text_field(ID, id), 'rule', rule)
+  call('HDEL', TASK .. id, 'result', 'progress', 'traceback', 'crashes', 'unhandled_since')
+end
+
+-- A holder that is not running takes over its follow-up. Returns the earliest time to run, if it had one.
+local function absorb_follow_up(name, record)
+  local id = record.policy.replaces and first_in_line(name, record)
+  if not id then return end
+  leave_line(name, record, id)
+  save_record(name, record)
+  local state, msg, rule, parked, awaited =
+    unpack(call('HMGET', TASK .. id, 'state', 'msg', 'rule', 'parked', 'awaited'))
+  if not LIVE[state] or state == 'active' then return end
+  unlist(id, state)
+  call('DEL', TASK .. id)
+  overwrite(record.holder, msg, rule)
+  local _, values = split_message(msg)
+  call('SET', Q .. 'alias:' .. id, record.holder, 'EX', whole(ALIAS_KEPT + (values and values[RETENTION] or 0)))
+  if awaited then publish('finished', id) end
+  return math.max(tonumber(parked) or 0, record.rests)
+end
+
+-- The record of a held key and its holder's state, checked against the tasks that it names.
+-- The third value says whether anything had to be mended.
+local function holding(name)
+  local record = record_of(name)
+  if not record then return end
+  local state, key = unpack(call('HMGET', TASK .. record.holder, 'state', 'key'))
+  if LIVE[state] and key == name then
+    return record, state, record.tail > 0 and state ~= 'active' and absorb_follow_up(name, record) ~= nil
+  end
+  release(record.holder, name, state == 'completed')
+  record = record_of(name)
+  return record, record and call('HGET', TASK .. record.holder, 'state'), true
+end

@@ -1,0 +1,137 @@
+"""Asynq's protobuf messages, described at import in a private pool so that any runtime version will do."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from math import ceil
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from soloq.options import RESERVED_HEADER_PREFIX, Options
+from soloq.task import Task, trusted_task
+
+DEFAULT_TIMEOUT = 1800
+# Asynq's fields hold whole seconds, and it has none for a schedule's tick.
+_EXACT_TIMEOUT = RESERVED_HEADER_PREFIX + "timeout"
+_EXACT_DEADLINE = RESERVED_HEADER_PREFIX + "deadline"
+_TICK = RESERVED_HEADER_PREFIX + "tick"
+_LAST_PRINTABLE = 253_402_214_400
+
+# Fields are numbered from 1 in this order. A star marks a repeated one; a repeated pair is a map on the wire.
+_MESSAGES = {
+    "Timestamp": "seconds:int64 nanos:int32",
+    "Header": "key:string value:string",
+    "Weight": "key:string value:int32",
+    "TaskMessage": "type:string payload:bytes id:string queue:string retry:int32 retried:int32 "
+    "error_msg:string timeout:int64 deadline:int64 unique_key:string last_failed_at:int64 retention:int64 "
+    "completed_at:int64 group_key:string headers:*Header",
+    "ServerInfo": "host:string pid:int32 server_id:string concurrency:int32 queues:*Weight "
+    "strict_priority:bool status:string start_time:Timestamp active_worker_count:int32",
+    "WorkerInfo": "host:string pid:int32 server_id:string task_id:string task_type:string "
+    "task_payload:bytes queue:string start_time:Timestamp deadline:Timestamp",
+    "SchedulerEntry": "id:string spec:string task_type:string task_payload:bytes enqueue_options:*string "
+    "next_enqueue_time:Timestamp prev_enqueue_time:Timestamp",
+    "SchedulerEnqueueEvent": "task_id:string enqueue_time:Timestamp",
+}
+
+
+def _build() -> dict[str, Any]:
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="soloq.proto", package="soloq", syntax="proto3")
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for number, described in enumerate(fields.split(), 1):
+            field_name, kind = described.split(":")
+            field = message.field.add(name=field_name, number=number)
+            field.label = kinds.LABEL_REPEATED if kind.startswith("*") else kinds.LABEL_OPTIONAL
+            kind = kind.lstrip("*")
+            if kind in _MESSAGES:
+                field.type, field.type_name = kinds.TYPE_MESSAGE, f".soloq.{kind}"
+            else:
+                field.type = kinds.Type.Value(f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return {n: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"soloq.{n}")) for n in _MESSAGES}
+
+
+_classes = _build()
+TaskMessage = _classes["TaskMessage"]
+ServerInfo = _classes["ServerInfo"]
+WorkerInfo = _classes["WorkerInfo"]
+SchedulerEntry = _classes["SchedulerEntry"]
+SchedulerEnqueueEvent = _classes["SchedulerEnqueueEvent"]
+
+
+def timestamp_fields(moment: float) -> dict[str, int]:
+    return {"seconds": int(moment // 1), "nanos": int(moment % 1 * 1e9)}
+
+
+def as_datetime(moment: float | None) -> datetime | None:
+    """None for a time that Asynq leaves at zero."""
+    return datetime.fromtimestamp(min(moment, _LAST_PRINTABLE), UTC) if moment and moment > 0 else None
+
+
+def message_template(type: str, options: Options) -> bytes:
+    """The fields that tasks of one type and options share. Protobuf messages merge by concatenation."""
+    headers = dict(options.headers or {})
+    timeout, deadline = options.timeout, options.deadline
+    for header, exact in (_EXACT_TIMEOUT, timeout), (_EXACT_DEADLINE, deadline):
+        if exact and exact % 1:
+            headers[header] = repr(exact)
+    if options.scheduled_for is not None:
+        headers[_TICK] = repr(options.scheduled_for)
+    message = TaskMessage(
+        type=type,
+        queue=options.queue,
+        retry=options.max_retry,
+        timeout=ceil(timeout or (0 if deadline else DEFAULT_TIMEOUT)),
+        deadline=ceil(deadline or 0),
+        retention=ceil(options.retention),
+        group_key=options.group,
+    )
+    for header, text in headers.items():
+        message.headers.add(key=header, value=text)
+    return message.SerializeToString()  # type: ignore[no-any-return]
+
+
+def read_message(stored: bytes | None) -> Any:
+    """The TaskMessage, or None if it is unreadable."""
+    try:
+        message = TaskMessage.FromString(stored or b"")
+    except DecodeError:
+        return None
+    return message if message.type else None
+
+
+def user_headers(message: Any) -> dict[str, str]:
+    return {h.key: h.value for h in message.headers if not h.key.startswith(RESERVED_HEADER_PREFIX)}
+
+
+def _number_header(message: Any, name: str) -> float | None:
+    for header in message.headers:
+        if header.key == name and header.value.replace(".", "", 1).isdecimal():
+            return float(header.value)
+    return None
+
+
+def timeout_of(message: Any) -> float | None:
+    return _number_header(message, _EXACT_TIMEOUT) or max(message.timeout, 0) or None
+
+
+def deadline_of(message: Any) -> float | None:
+    return _number_header(message, _EXACT_DEADLINE) or message.deadline or None
+
+
+def tick_of(message: Any) -> float | None:
+    return _number_header(message, _TICK)
+
+
+def task_of(message: Any) -> Task:
+    """What a handler sees: the type, the payload and the headers."""
+    options = Options(headers=user_headers(message)) if message.headers else _NO_OPTIONS
+    return trusted_task(message.type, message.payload, options)
+
+
+_NO_OPTIONS = Options()

@@ -1,0 +1,131 @@
+"""Uniqueness policies: what happens to a task whose key is taken."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Literal, Self, TypeAlias
+
+import msgspec
+
+from soloq import encoding, values
+from soloq.errors import PayloadError, UsageError
+from soloq.values import Duration
+
+Policy: TypeAlias = Literal["unique", "once_per", "latest", "debounce", "serial"]
+By: TypeAlias = str | Iterable[str] | None
+Key: TypeAlias = str | Callable[..., str | int] | None
+
+_split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Unique:
+    """Never two of this: a twin is refused while the task waits or runs. The same as `unique=True`.
+
+    The key is the queue, the type and the whole payload. In place of the payload, every policy takes:
+
+    by: parameter names (or, for a raw task, fields of its JSON payload). `by=()` is the type alone.
+    key: a string, or a function that returns one. The function gets those of the task function's
+        arguments that it names; for a raw task it gets the `Task`.
+    """
+
+    __slots__ = ("_key_parameters", "at_most", "by", "key", "period", "policy")
+
+    def __init__(self, *, by: By = None, key: Key = None) -> None:
+        if by is not None and key is not None:
+            raise UsageError("Unique takes by= or key=, not both")
+        if by is not None:
+            listed = by if isinstance(by, Iterable) and not isinstance(by, str) else [by]
+            by = tuple(sorted({values.name("a name in by=", field) for field in listed}))
+        self.policy: Policy = "unique"
+        self.period: float = 0
+        self.at_most: float | None = None
+        self.by: tuple[str, ...] | None = by
+        self.key = key if key is None or callable(key) else _key_text(key)
+        self._key_parameters = inspect.signature(key).parameters if callable(key) else None
+
+    @classmethod
+    def once_per(cls, period: Duration, *, by: By = None, key: Key = None) -> Self:
+        """Refuse twins while the task lives, and for `period` after it succeeds."""
+        return cls(by=by, key=key)._as("once_per", values.seconds("period", period, positive=True))
+
+    @classmethod
+    def latest(cls, min_interval: Duration = 0, *, by: By = None, key: Key = None) -> Self:
+        """Replace a waiting twin, or follow a running one. Starts are at least `min_interval` apart."""
+        return cls(by=by, key=key)._as("latest", values.seconds("min_interval", min_interval))
+
+    @classmethod
+    def debounce(
+        cls, quiet: Duration, at_most: Duration | None = None, *, by: By = None, key: Key = None
+    ) -> Self:
+        """Like `latest`, but run after `quiet` with no request, or `at_most` after the first one."""
+        unique = cls(by=by, key=key)._as("debounce", values.seconds("quiet", quiet, positive=True))
+        if at_most is not None:
+            unique.at_most = values.seconds("at_most", at_most)
+            if unique.at_most < unique.period:
+                raise UsageError("at_most is shorter than quiet: raise it, or lower quiet")
+        return unique
+
+    @classmethod
+    def serial(cls, *, by: By = None, key: Key = None) -> Self:
+        """Run every request, in order, one at a time for a key."""
+        return cls(by=by, key=key)._as("serial", 0)
+
+    def _as(self, policy: Policy, period: float) -> Self:
+        self.policy = policy
+        self.period = period
+        return self
+
+    def check_fits(self, function: str, parameters: Collection[str]) -> None:
+        """Refuse a `by` or `key` that names what `function` does not take."""
+        named: Iterable[str] = self.by or ()
+        if self._key_parameters is not None and len(self._key_parameters) != len(parameters):
+            named = [
+                p.name
+                for p in self._key_parameters.values()
+                if p.default is p.empty and p.kind != p.VAR_KEYWORD
+            ]
+        for field in named:
+            if field not in parameters:
+                raise UsageError(
+                    f"the uniqueness key names {field!r}, which is not a parameter of {function}. "
+                    + values.spelling_hint(field, parameters)
+                )
+
+    def key_text(self, task: Any, arguments: Mapping[str, Any] | None) -> str | None:
+        """What stands for the payload in `task`'s key, or None if the payload itself does."""
+        if self.by is not None:
+            return pick_fields(task.payload, self.by)
+        if not callable(self.key):
+            return self.key
+        if arguments is None:
+            return _key_text(self.key(task))
+        wanted: Mapping[str, inspect.Parameter] = self._key_parameters or {}
+        if any(parameter.kind == parameter.VAR_KEYWORD for parameter in wanted.values()):
+            return _key_text(self.key(**arguments))
+        if len(wanted) == len(arguments) and wanted.keys() != arguments.keys():
+            return _key_text(self.key(*arguments.values()))
+        return _key_text(self.key(**{field: arguments[field] for field in wanted if field in arguments}))
+
+    def __repr__(self) -> str:
+        given = {"at_most": self.at_most, "by": self.by, "key": self.key}
+        parts = [f"{self.period:g}"] if self.period else []
+        parts += [f"{option}={value!r}" for option, value in given.items() if value is not None]
+        return f"Unique{'' if self.policy == 'unique' else '.' + self.policy}({', '.join(parts)})"
+
+
+def pick_fields(payload: bytes, names: Collection[str]) -> str:
+    """The named fields of a JSON payload, as a canonical JSON object."""
+    try:
+        fields = _split_fields(payload) if names else {}
+        return encoding.encode({field: msgspec.json.decode(fields[field]) for field in names}).decode()
+    except encoding.DECODE_ERRORS as error:
+        raise PayloadError(f"by= needs a payload that is a JSON object ({error}): use key= instead") from None
+    except KeyError as error:
+        raise PayloadError(
+            f"by= names {error}, which the payload lacks. {values.spelling_hint(error.args[0], fields)}"
+        ) from None
+
+
+def _key_text(key: object) -> str:
+    return values.name("the uniqueness key", str(key) if type(key) is int else key)

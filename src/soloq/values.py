@@ -1,0 +1,75 @@
+"""Checks for the plain values that users hand in."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import TypeAlias
+
+from soloq.errors import UsageError
+
+Duration: TypeAlias = float | timedelta
+
+LONGEST_NAME = 1024
+LONGEST_DURATION = 100 * 365 * 86400
+_UNUSABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
+
+
+def seconds(what: str, value: object, *, positive: bool = False) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise UsageError(f"{what} must be a number of seconds or a timedelta, not {brief(value)}")
+    if not 0 <= value <= LONGEST_DURATION or (positive and not value):
+        least = "more than 0" if positive else "0 or more"
+        raise UsageError(f"{what} must be {least} seconds and at most 100 years, not {brief(value)}")
+    return value
+
+
+def timestamp(what: str, value: object) -> float:
+    if not isinstance(value, datetime):
+        raise UsageError(f"{what} must be a datetime, not {brief(value)}")
+    if value.utcoffset() is None:
+        raise UsageError(f"{what} has no time zone: give it one, as in datetime.now(UTC)")
+    if not 1971 <= value.year < 3000:
+        raise UsageError(f"{what} must lie in the years 1971 to 2999, not in {value.year}")
+    return value.timestamp()
+
+
+def count(what: str, value: object, *, least: int = 0, most: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise UsageError(f"{what} must be a whole number from {least} to {most}, not {brief(value)}")
+    return value
+
+
+def name(what: str, value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise UsageError(f"{what} must be a string that is not blank, not {brief(value)}")
+    if len(value) > LONGEST_NAME:
+        raise UsageError(f"{what} has {len(value)} characters: shorten it to {LONGEST_NAME}")
+    if _UNUSABLE.search(value):
+        raise UsageError(f"{what} {brief(value)} holds a control character or a lone surrogate: remove it")
+    # A member of a string enum stands for its value.
+    return str.__str__(value)
+
+
+def queue_name(value: object, *, wildcard: bool = False) -> str:
+    queue = name("queue", value)
+    if "{" in queue or "}" in queue:
+        raise UsageError(f"queue {queue!r} holds a brace, which Redis reads as a hash tag: remove it")
+    if "*" in queue and not wildcard:
+        raise UsageError(f"queue {queue!r} holds a '*', which only workers may use: name one queue")
+    return queue
+
+
+def brief(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def spelling_hint(given: str, known: Iterable[str]) -> str:
+    choices = sorted(known)
+    close = difflib.get_close_matches(given, choices, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices) or '(none)'}."

@@ -1,0 +1,158 @@
+"""Decide what becomes of a task, from how its attempt went."""
+
+from __future__ import annotations
+
+import logging
+import random
+import traceback
+from typing import Any, TypeVar
+
+from soloq import values
+from soloq.app import App
+from soloq.app.arguments import UnfitPayloadError
+from soloq.errors import (
+    HandlerNotFoundError,
+    LeaseExpiredError,
+    PayloadError,
+    RevokeTask,
+    SkipRetry,
+    Snooze,
+    TaskCancelledError,
+    TaskTimeoutError,
+    UsageError,
+)
+from soloq.store.enqueue import milliseconds
+from soloq.store.exchange import Ending
+from soloq.store.messages import deadline_of
+from soloq.store.tasks import UNREADABLE_TYPE
+from soloq.worker.attempt import Attempt, Stop, valid_text
+
+log = logging.getLogger("soloq.worker")
+
+_LONGEST_ERROR = 2000
+_LONGEST_TRACEBACK = 16000
+
+E = TypeVar("E", bound=BaseException)
+
+
+def asynq_back_off(retried: int, error: BaseException | None = None) -> float:
+    """The default `retry_delay`, in seconds."""
+    return min(retried**4 + 15 + random.randrange(30) * (retried + 1), values.LONGEST_DURATION)
+
+
+def refusal_to_start(attempt: Attempt) -> BaseException | None:
+    """Why the handler must not be called at all."""
+    if attempt.message.type == UNREADABLE_TYPE:
+        return UnfitPayloadError("the stored message is unreadable; it is kept in the field unreadable_msg")
+    if attempt.ends_at <= attempt.claim.local_time:
+        return TaskTimeoutError("the task's deadline passed before it could start")
+    return None
+
+
+def conclude(app: App, attempt: Attempt, value: Any, error: BaseException | None) -> None:
+    """Set `attempt.ending`, and `attempt.error` if it failed."""
+    attempt.ended = True
+    if attempt.stop is not None:
+        ending = _after_stop(app, attempt, attempt.stop, error)
+    elif error is not None:
+        ending = _after_error(app, attempt, error)
+    elif (retention := attempt.message.retention) <= 0:
+        return
+    else:
+        ending = Ending("complete", retention=retention)
+        try:
+            if value is not None:
+                attempt.set_result(value)
+        except PayloadError as unwritable:
+            # The work is done, so a retry would only repeat its effects.
+            ending = _failure(attempt, "archive", unwritable)
+    ending.progress = attempt.progress_json
+    attempt.ending = ending
+
+
+def _after_stop(app: App, attempt: Attempt, stop: Stop, raised: BaseException | None) -> Ending:
+    if stop is Stop.SHUTDOWN:
+        return Ending("requeue")
+    error: BaseException
+    if stop is Stop.TIMEOUT:
+        allowed = attempt.ends_at - attempt.claim.local_time
+        error = TaskTimeoutError(f"the attempt ran past its time limit of {allowed:.6g} s")
+    elif stop is Stop.LOST:
+        error = LeaseExpiredError("the attempt lost its lease, and the task has passed to another worker")
+    else:
+        error = TaskCancelledError("the task was cancelled")
+    # Its traceback shows where the handler was when it stopped.
+    error.__context__ = raised
+    return (
+        _failure(attempt, "cancel", error) if stop is Stop.CANCEL else _retry_or_archive(app, attempt, error)
+    )
+
+
+def _after_error(app: App, attempt: Attempt, error: BaseException) -> Ending:
+    if _find(error, RevokeTask):
+        return Ending("revoke")
+    if snooze := _find(error, Snooze):
+        try:
+            return Ending("snooze", delay=milliseconds(values.seconds("Snooze's delay", snooze.delay)))
+        except UsageError as bad_delay:
+            error = bad_delay.with_traceback(error.__traceback__)
+    if attempt.message.type == UNREADABLE_TYPE:
+        return _failure(attempt, "unreadable", error)
+    if isinstance(error, HandlerNotFoundError):
+        attempt.error = error
+        return Ending("unhandled", delay=random.randint(5000, 15000), error=_summary(error))
+    if isinstance(error, UnfitPayloadError) or _find(error, SkipRetry):
+        return _failure(attempt, "archive", error)
+    return _retry_or_archive(app, attempt, error)
+
+
+def _retry_or_archive(app: App, attempt: Attempt, error: BaseException) -> Ending:
+    claim, deadline = attempt.claim, deadline_of(attempt.message)
+    timed_out = isinstance(error, TaskTimeoutError) and deadline is not None
+    if timed_out and claim.store_time + attempt.ends_at - claim.local_time >= (deadline or 0) - 0.001:
+        return _failure(attempt, "archive", error)
+    spends, delay = True, asynq_back_off(attempt.retried)
+    try:
+        spends = app.is_failure is None or bool(app.is_failure(error))
+        chosen = attempt.route.retry_delay if attempt.route else None
+        chosen = app.retry_delay if chosen is None else chosen
+        if chosen is not None:
+            delay = values.seconds(
+                "retry_delay", chosen(attempt.retried, error) if callable(chosen) else chosen
+            )
+    except Exception:
+        log.exception("is_failure or retry_delay failed for task %s, so the default applies", attempt.id)
+    if spends and attempt.retried >= attempt.max_retry:
+        return _failure(attempt, "archive", error)
+    ending = _failure(attempt, "retry", error)
+    ending.delay, ending.spends_retry = milliseconds(delay), spends
+    return ending
+
+
+def _failure(attempt: Attempt, kind: Any, error: BaseException) -> Ending:
+    attempt.error = error
+    has_frames = error.__traceback__ is not None or error.__context__ is not None
+    trace = _shortened("".join(traceback.format_exception(error)), _LONGEST_TRACEBACK) if has_frames else None
+    return Ending(kind, error=_summary(error), traceback=trace)
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = "(its text cannot be shown)"
+    return _shortened(f"{type(error).__name__}: {text}" if text else type(error).__name__, _LONGEST_ERROR)
+
+
+def _shortened(text: str, longest: int) -> str:
+    if len(text) > longest:
+        text = f"{text[: longest // 2]} [... {len(text) - longest} characters ...] {text[-longest // 2 :]}"
+    return valid_text(text)
+
+
+def _find(error: BaseException | None, kind: type[E], depth: int = 20) -> E | None:
+    """`error` itself, or one that it wraps with `raise ... from` or in an exception group."""
+    if error is None or isinstance(error, kind):
+        return error
+    inner = [error.__cause__, *(error.exceptions if isinstance(error, BaseExceptionGroup) else ())]
+    return next((found for each in inner if depth and (found := _find(each, kind, depth - 1))), None)

@@ -1,0 +1,239 @@
+"""A serving worker's parts, wired together, and the order in which they start and stop."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from soloq.app import App
+from soloq.errors import LeaseExpiredError, StoreError
+from soloq.store import upkeep
+from soloq.store.heartbeat import Heartbeat, Running
+from soloq.store.steps import Steps
+from soloq.worker.attempt import Attempt, Claim, Stop, Surroundings
+from soloq.worker.background import Background, Health, wait_for_event
+from soloq.worker.exchanger import Exchanger
+from soloq.worker.pulse import Pulse
+from soloq.worker.queues import Queue, Queues
+from soloq.worker.runner import Runner
+from soloq.worker.sweeper import Sweeper
+
+log = logging.getLogger("soloq.worker")
+
+# Each watched queue has a connection blocked in Redis. The others rely on announcements and sweeps.
+_MOST_WATCHED = 8
+_CHORES_EVERY = 10.0
+
+
+@dataclass(slots=True)
+class Plan:
+    id: str
+    concurrency: int
+    weights: dict[str, int]
+    strict: bool
+    shutdown_timeout: float
+    burst: bool
+    max_tasks: int | None
+
+
+class Engine:
+    def __init__(
+        self, app: App, plan: Plan, state: Any, health: Health, observers: Sequence[Callable[[Attempt], None]]
+    ) -> None:
+        self.app = app
+        self.plan = plan
+        self.store = store = app.client.store
+        self.health = health
+        self.status = "active"
+        """Asynq's word for it: active, stopped (quiet) or closed (shutting down)."""
+        self.queues = Queues(plan.weights, strict=plan.strict)
+        self.surroundings = Surroundings(
+            app.client.max_payload, lambda attempt: self._pulse.report(attempt), state
+        )
+        self._observers = observers
+        self._started_at = time.time()
+        self._stop_at: float | None = None
+        self._crash: BaseException | None = None
+        self._intake = Background(self._on_crash)
+        self._work = Background(self._on_crash)
+        self._heartbeat = Heartbeat(store, plan.id, concurrency=plan.concurrency, strict=plan.strict)
+
+        self.exchanger = exchanger = Exchanger(
+            store, plan.id, self.queues, plan.concurrency, self.surroundings, self._work, health
+        )
+        self._runner = Runner(app, self._work, self._observe if observers else exchanger.finish, lambda _: ())
+        self._pulse = Pulse(store, plan.id, self.queues, exchanger.held, health, self._beat)
+        self._sweeper = Sweeper(store, self.queues, exchanger, health)
+        exchanger.start = self._runner.start
+        exchanger.on_archived = partial(self._runner.archived, on_done=exchanger.changed.set)
+        exchanger.with_pending_since = bool(observers)
+        self._sweeper.renew_leases = lambda: store.arun(self._pulse.renew())
+        self._sweeper.on_cancel = self._pulse.renew_soon
+        self._sweeper.on_recovered = self._on_recovered
+
+    def quiet(self) -> None:
+        if self.status == "active":
+            self.status = "stopped"
+        self.exchanger.allowance = float("-inf")
+        for task in self._intake.tasks:
+            task.cancel()
+        self._pulse.beat_soon()
+
+    def stop(self) -> None:
+        self._stop_at = monotonic() + (self.plan.shutdown_timeout if self._stop_at is None else 0)
+        if self.status != "closed":
+            self.status = "closed"
+            self.surroundings.stopping = True
+            self.quiet()
+        self.exchanger.changed.set()
+
+    async def serve(self, on_started: Callable[[], None]) -> None:
+        await self.store.arun(self._beat([]))
+        self._pulse.start()
+        pulse_ended = asyncio.wrap_future(self._pulse.ended)
+        pulse_ended.add_done_callback(self._on_pulse_ended)
+        with ExitStack() as cleanup:
+            try:
+                self._start(cleanup)
+                on_started()
+                await self._until_done()
+            except BaseException:
+                self._stop_at = monotonic()
+                raise
+            finally:
+                try:
+                    await self._drain()
+                finally:
+                    await self._intake.cancel()
+                    await self._work.cancel()
+                    self._pulse.close()
+                    self._runner.close()
+                await asyncio.wait([pulse_ended], timeout=1)
+        self.store.session.subscriber.close()
+        if self.health.error is None:
+            with suppress(StoreError):
+                await self.store.arun(self._heartbeat.clear())
+        if self._crash is not None:
+            raise self._crash
+
+    def _start(self, cleanup: ExitStack) -> None:
+        named, sweeper = self.queues.named, self._sweeper
+        heaviest = sorted(named, key=lambda queue: -queue.weight)[:_MOST_WATCHED]
+        watched = [] if self.plan.burst else heaviest
+        cleanup.callback(sweeper.close)
+        for queue in named:
+            sweeper.listen(queue, ready=queue not in watched)
+        cleanup.callback(upkeep.listen_to_go_cancels(self.store, self._on_go_cancel))
+        clock = self.store.session.clock
+        on_clock_moved = partial(asyncio.get_running_loop().call_soon_threadsafe, self._on_clock_moved)
+        clock.listeners.add(on_clock_moved)
+        cleanup.callback(clock.listeners.discard, on_clock_moved)
+        if self.status == "active":
+            self._intake.spawn(self._take_in(watched))
+
+    async def _take_in(self, watched: Sequence[Queue]) -> None:
+        # Every queue is looked at before the first claim, so that priority holds from the start.
+        with suppress(StoreError):
+            await self._sweeper.sweep()
+        self.exchanger.allowance += self.plan.max_tasks or float("inf")
+        self.exchanger.changed.set()
+        self.exchanger.open_lane()
+        is_only_queue = len(self.queues.named) == 1 and not self.queues.has_wildcards
+        for queue in watched:
+            self._intake.spawn(self.exchanger.watch(queue, claims=is_only_queue))
+        self._intake.spawn(self.health.repeat(self._sweeper.do_chores, _CHORES_EVERY))
+        await self._sweeper.run()
+
+    def _on_clock_moved(self) -> None:
+        if self.status == "active":
+            self._sweeper.sweep_soon()
+            self._intake.spawn(self._do_chores_now())
+
+    async def _do_chores_now(self) -> None:
+        with suppress(StoreError):
+            await self._sweeper.do_chores()
+
+    async def _until_done(self) -> None:
+        exchanger = self.exchanger
+        ends_by_itself = self.plan.burst or self.plan.max_tasks
+        while self._stop_at is None:
+            await wait_for_event(exchanger.changed, 60)
+            if not ends_by_itself or not exchanger.is_idle or self._stop_at is not None:
+                continue
+            if self.plan.max_tasks and exchanger.claimed >= self.plan.max_tasks:
+                return
+            if self.plan.burst and await self._nothing_left():
+                return
+
+    async def _nothing_left(self) -> bool:
+        claimed = self.exchanger.claimed
+        await self._sweeper.sweep()
+        self.exchanger.changed.set()
+        return self.exchanger.is_idle and self.exchanger.claimed == claimed and self.queues.next() is None
+
+    async def _drain(self) -> None:
+        if self.status != "closed":
+            stop_at = self._stop_at
+            self.stop()
+            self._stop_at = stop_at or self._stop_at
+        await self._intake.cancel()
+        exchanger = self.exchanger
+        if running := sum(not attempt.ended for attempt in exchanger.held):
+            log.info("waiting up to %g s for %d running tasks", self.plan.shutdown_timeout, running)
+        while not self._is_drained() and (left := (self._stop_at or 0) - monotonic()) > 0:
+            await wait_for_event(exchanger.changed, left)
+        for attempt in list(exchanger.held):
+            attempt.tell_to_stop(Stop.SHUTDOWN)
+        give_up_at = monotonic() + self.store.link.timeout
+        while not self._is_drained():
+            await wait_for_event(exchanger.changed, 1)
+            if any(not attempt.ended for attempt in exchanger.held):
+                # A task is put back only once its code has stopped. Until then it keeps its lease.
+                give_up_at = monotonic() + self.store.link.timeout
+            elif monotonic() > give_up_at:
+                log.warning(
+                    "left %d tasks unsettled; they are recovered when their leases end", len(exchanger.held)
+                )
+                return
+
+    def _is_drained(self) -> bool:
+        exchanger = self.exchanger
+        nothing_to_lose = not exchanger.held and self.health.error is not None
+        return (exchanger.is_idle or nothing_to_lose) and not self._runner.hooks_running
+
+    def _beat(self, running: list[Running]) -> Steps[None]:
+        weights = {queue.name: queue.weight for queue in list(self.queues.by_name.values())}
+        return self._heartbeat.beat(self.status, self._started_at, weights or self.plan.weights, running)
+
+    def _observe(self, attempt: Attempt) -> None:
+        self.exchanger.finish(attempt)
+        for observer in self._observers:
+            observer(attempt)
+
+    def _on_go_cancel(self, id: bytes | None) -> None:
+        for attempt in list(self.exchanger.held):
+            if attempt.raw_id == id:
+                attempt.tell_to_stop(Stop.GO_CANCEL)
+
+    def _on_recovered(self, queue: str, id: bytes, message: bytes) -> None:
+        attempt = Attempt(Claim(self.surroundings, queue, time.time(), monotonic()), id, 0, message, None)
+        attempt.ended = True
+        attempt.error = LeaseExpiredError("the task's worker died or stalled, and it has no retry left")
+        log.error("task %r (%r) is archived: %s", attempt.id, attempt.type, attempt.error)
+        self.exchanger.on_archived(attempt)
+
+    def _on_pulse_ended(self, ended: asyncio.Future[None]) -> None:
+        if error := ended.exception():
+            self._on_crash(error)
+
+    def _on_crash(self, error: BaseException) -> None:
+        log.critical("the worker stops after an internal error", exc_info=error)
+        self._crash = self._crash or error
+        self.stop()

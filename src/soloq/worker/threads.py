@@ -1,0 +1,77 @@
+"""Threads for `def` handlers, fed by a plain queue. Those that finish together wake the loop once."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, TypeAlias
+
+Done: TypeAlias = Callable[[Any, Any, BaseException | None], None]
+"""Gets the argument, then what the function returned or raised."""
+_Work: TypeAlias = tuple[contextvars.Context, Callable[[Any], Any], Any, Done]
+
+
+class Threads:
+    """Grows to as many threads as were ever busy at once. Use it from its event loop only."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._work: SimpleQueue[_Work | None] = SimpleQueue()
+        self._done: deque[tuple[Done, Any, Any, BaseException | None]] = deque()
+        self._threads: list[threading.Thread] = []
+        self._busy = 0
+        self._waking = False
+
+    def submit(self, function: Callable[[Any], Any], argument: Any, done: Done) -> None:
+        self._busy += 1
+        if self._busy > len(self._threads):
+            thread = threading.Thread(target=self._serve, name=f"soloq-{len(self._threads)}", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        self._work.put((contextvars.copy_context(), function, argument, done))
+
+    async def run(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        """A thread cannot be interrupted, so a cancellation is held back until the function has ended."""
+        ended: asyncio.Future[tuple[Any, BaseException | None]] = self._loop.create_future()
+        self.submit(function, argument, lambda _, value, error: ended.set_result((value, error)))
+        cancellation = None
+        while not ended.done():
+            try:
+                await asyncio.shield(ended)
+            except asyncio.CancelledError as cancelled:
+                cancellation = cancelled
+        value, error = ended.result()
+        if failure := cancellation or error:
+            raise failure
+        # A plain decorator can hide that a function is async.
+        return await value if asyncio.iscoroutine(value) else value
+
+    def _serve(self) -> None:
+        while (work := self._work.get()) is not None:
+            context, function, argument, done = work
+            try:
+                self._done.append((done, argument, context.run(function, argument), None))
+            except BaseException as error:
+                self._done.append((done, argument, None, error))
+            del work, context, argument
+            if not self._waking:
+                self._waking = True
+                self._loop.call_soon_threadsafe(self._collect)
+
+    def _collect(self) -> None:
+        self._waking = False
+        while self._done:
+            done, argument, value, error = self._done.popleft()
+            self._busy -= 1
+            done(argument, value, error)
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._work.put(None)
+        if not self._busy:
+            for thread in self._threads:
+                thread.join()

@@ -1,0 +1,158 @@
+"""One worker process's life: start, serve, drain."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Self
+
+from soloq import values
+from soloq.app import App
+from soloq.app.lifespan import entered
+from soloq.errors import StoreError, UsageError
+from soloq.store.enqueue import new_id
+from soloq.store.settings import check_server
+from soloq.values import Duration
+from soloq.worker.attempt import Attempt
+from soloq.worker.background import Health
+from soloq.worker.engine import Engine, Plan
+from soloq.worker.queues import weights_of
+
+log = logging.getLogger("soloq.worker")
+
+
+class Worker:
+    """Runs an app's tasks in this process, once: `run()` blocks, and `async with` runs it in your loop.
+
+    concurrency: how many tasks run at once. Each `def` handler among them has a thread.
+    queues: names, or names with weights; "tenant:*" matches many. By default those that the app names.
+    strict: take from the heaviest queue that has tasks, instead of from all in proportion.
+    shutdown_timeout: how long running tasks get to finish before they are stopped and put back.
+    burst: return once nothing is pending or running here.
+    max_tasks: return after this many attempts.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        concurrency: int = 10,
+        queues: Mapping[str, int] | Iterable[str] | None = None,
+        *,
+        strict: bool = False,
+        shutdown_timeout: Duration = 25,
+        burst: bool = False,
+        max_tasks: int | None = None,
+        id: str | None = None,
+    ) -> None:
+        if not isinstance(app, App):
+            raise UsageError(f"Worker needs an App, not {values.brief(app)}")
+        self.app = app
+        self.plan = Plan(
+            id=new_id() if id is None else values.name("id", id),
+            concurrency=values.count("concurrency", concurrency, least=1, most=100_000),
+            weights={} if queues is None else weights_of(queues, strict=strict),
+            strict=strict,
+            shutdown_timeout=values.seconds("shutdown_timeout", shutdown_timeout),
+            burst=burst,
+            max_tasks=None if max_tasks is None else values.count("max_tasks", max_tasks, least=1),
+        )
+        self.observers: list[Callable[[Attempt], None]] = []
+        """Each is called on the event loop as an attempt ends. Add them before the worker starts."""
+        self.health = Health()
+        self.engine: Engine | None = None
+        """The working parts, while it serves."""
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._started = asyncio.Event()
+        self._serving: asyncio.Task[None] | None = None
+        self._orders: list[Callable[[Engine], None]] = []
+
+    def run(self) -> None:
+        """Serve until stopped. In the main thread TERM and INT stop it, and TSTP quiets it, as in Asynq."""
+        import uvloop
+
+        uvloop.run(self._serve_with_signals())
+
+    def stop(self) -> None:
+        """Claim no more, and return once running tasks are done or put back. A second call ends the wait."""
+        self._order(Engine.stop)
+
+    def quiet(self) -> None:
+        """Claim no more, but stay alive until stopped. Like `stop`, it is safe from any thread."""
+        self._order(Engine.quiet)
+
+    def _order(self, order: Callable[[Engine], None]) -> None:
+        self._orders.append(order)
+        if self._loop is not None:
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._follow_orders)
+
+    def _follow_orders(self) -> None:
+        while self.engine is not None and self._orders:
+            self._orders.pop(0)(self.engine)
+
+    async def _serve_with_signals(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            loop = asyncio.get_running_loop()
+            for number, action in (
+                (signal.SIGTERM, self.stop),
+                (signal.SIGINT, self.stop),
+                (signal.SIGTSTP, self.quiet),
+            ):
+                loop.add_signal_handler(number, action)
+        await self.serve()
+
+    async def serve(self) -> None:
+        """Serve in the running loop until stopped. Cancelling it stops the running tasks at once."""
+        if self._loop is not None:
+            raise UsageError("a Worker serves only once: make a new one")
+        self._loop = asyncio.get_running_loop()
+        named = dict.fromkeys(self.app.queues(), 1)
+        self.plan.weights = self.plan.weights or named
+        await self._check_server()
+        async with entered(self.app.lifespan, self.app) as state:
+            self.engine = engine = Engine(self.app, self.plan, state, self.health, self.observers)
+            started = time.monotonic()
+            try:
+                self._follow_orders()
+                await engine.serve(self._on_started)
+            finally:
+                self.engine = None
+                log.info("worker stopped after %.0f s", time.monotonic() - started)
+
+    def _on_started(self) -> None:
+        store, plan = self.app.client.store, self.plan
+        log.info(
+            "worker serves %s at %s, %d at a time", ", ".join(plan.weights), store.link.name, plan.concurrency
+        )
+        self._started.set()
+
+    async def _check_server(self) -> None:
+        store = self.app.client.store
+        for finding in await store.arun(check_server(store)):
+            if finding.level == "error":
+                raise StoreError(finding.text)
+            if finding.level == "warning":
+                log.warning("%s", finding.text)
+
+    async def __aenter__(self) -> Self:
+        self._serving = serving = asyncio.create_task(self.serve())
+        serving.add_done_callback(lambda _: self._started.set())
+        try:
+            await self._started.wait()
+        except BaseException:
+            serving.cancel()
+            raise
+        if serving.done():
+            await serving
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        assert self._serving is not None
+        if not self.plan.burst:
+            self.stop()
+        await self._serving

@@ -1,0 +1,87 @@
+"""Each test process has one Redis server. After each test its data is audited, and leaks are looked for."""
+
+import os
+import subprocess
+import threading
+from functools import partial
+
+import pytest
+
+from soloq import App
+from tests.support import audit, workers
+from tests.support.servers import RedisServer, wait_for
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "spoils_store: the test leaves the store inconsistent on purpose")
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_store(monkeypatch):
+    monkeypatch.delenv("SOLOQ_URL", raising=False)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+def _children():
+    listing = subprocess.Popen(
+        ["ps", "-A", "-o", "ppid=,pid=,stat=,args="], stdout=subprocess.PIPE, text=True
+    )
+    rows = [line.split(None, 3) for line in listing.communicate()[0].splitlines()]
+    mine = [row for row in rows if int(row[0]) == os.getpid() and int(row[1]) != listing.pid]
+    return {row[3] for row in mine if "soloq" in row[3] and "-server" not in row[3] and row[2][0] != "Z"}
+
+
+def _worker_threads():
+    return [
+        t.name for t in threading.enumerate() if t.name.startswith("soloq-") and "subscriber" not in t.name
+    ]
+
+
+@pytest.fixture
+def redis(server, request):
+    """A plain redis-py client of the test's empty server."""
+    with server.client() as client:
+        client.flushall()
+        before = _children()
+        yield client
+        wait_for(lambda: not _worker_threads(), "the worker's threads to end", timeout=5)
+        assert _children() <= before
+        if not request.node.get_closest_marker("spoils_store"):
+            assert audit.problems(client) == []
+
+
+@pytest.fixture
+def url(server, redis):
+    """The URL of the empty server, whose clock starts at the real time."""
+    probe = App(server.url).client
+    probe.store.session.clock.offset_us = 0
+    yield server.url
+    probe.close()
+
+
+@pytest.fixture
+def app(url):
+    app = App(url)
+    yield app
+    app.client.close()
+
+
+@pytest.fixture
+def client(app):
+    return app.client
+
+
+@pytest.fixture
+def advance(client):
+    """`advance(seconds)` moves the clock for every client and worker of `url` in this process."""
+    return partial(workers.advance, client.store)
+
+
+@pytest.fixture
+def hand(client):
+    return workers.Hand(client.store)
