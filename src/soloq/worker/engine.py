@@ -23,6 +23,7 @@ from soloq.worker.exchanger import Exchanger
 from soloq.worker.pulse import Pulse
 from soloq.worker.queues import Queue, Queues
 from soloq.worker.runner import Runner
+from soloq.worker.services import Services
 from soloq.worker.sweeper import Sweeper
 
 log = logging.getLogger("soloq.worker")
@@ -68,7 +69,9 @@ class Engine:
         self.exchanger = exchanger = Exchanger(
             store, plan.id, self.queues, plan.concurrency, self.surroundings, self._work, health
         )
-        self._runner = Runner(app, self._work, self._observe if observers else exchanger.finish, lambda _: ())
+        self._services = Services(self)
+        on_finish = self._observe if observers else exchanger.finish
+        self._runner = Runner(app, self._work, on_finish, self._services.gates)
         self._pulse = Pulse(store, plan.id, self.queues, exchanger.held, health, self._beat)
         self._sweeper = Sweeper(store, self.queues, exchanger, health)
         exchanger.start = self._runner.start
@@ -110,6 +113,7 @@ class Engine:
             finally:
                 try:
                     await self._drain()
+                    await self._services.close()
                 finally:
                     await self._intake.cancel()
                     await self._work.cancel()
@@ -149,11 +153,13 @@ class Engine:
         for queue in watched:
             self._intake.spawn(self.exchanger.watch(queue, claims=is_only_queue))
         self._intake.spawn(self.health.repeat(self._sweeper.do_chores, _CHORES_EVERY))
+        self._intake.spawn(self._services.run())
         await self._sweeper.run()
 
     def _on_clock_moved(self) -> None:
         if self.status == "active":
             self._sweeper.sweep_soon()
+            self._services.on_clock_moved()
             self._intake.spawn(self._do_chores_now())
 
     async def _do_chores_now(self) -> None:
@@ -174,6 +180,7 @@ class Engine:
 
     async def _nothing_left(self) -> bool:
         claimed = self.exchanger.claimed
+        await self._services.sweep()
         await self._sweeper.sweep()
         self.exchanger.changed.set()
         return self.exchanger.is_idle and self.exchanger.claimed == claimed and self.queues.next() is None
