@@ -1,0 +1,58 @@
+"""soloq demo"""
+
+from __future__ import annotations
+
+import time
+
+import click
+
+_WIDTH = 56
+
+
+class _Terminal:
+    def __init__(self) -> None:
+        self.checks = 0
+        self.failures = 0
+
+    def scene(self, title: str) -> None:
+        click.secho(f"\n{title}", bold=True)
+
+    def note(self, text: str) -> None:
+        click.secho(f"  {text}", dim=True)
+
+    def check(self, what: str, found: object, expected: object) -> None:
+        self.checks += 1
+        shown = f"{found:,}" if isinstance(found, int) else str(found)
+        if found == expected:
+            click.echo(f"  {what:<{_WIDTH}}{click.style(shown, fg='green')}")
+        else:
+            self.failures += 1
+            click.secho(f"  {what:<{_WIDTH}}{shown}  WRONG: expected {expected}", fg="red")
+
+
+@click.command()
+@click.option("--web", is_flag=True, help="Serve the dashboard over a live workload instead, until Ctrl-C.")
+def demo(web: bool) -> None:
+    """Show unique tasks at work, on a throw-away server.
+
+    It needs redis-server or valkey-server on PATH, and touches no other store. The exit status is 1 if any
+    count is not what soloq promises.
+    """
+    if web:
+        from soloq.web.demo import serve_demo
+
+        serve_demo()
+        return
+
+    import asyncio
+
+    from soloq.demo.tour import tour
+    from soloq.store.local import throwaway_server
+
+    terminal, started = _Terminal(), time.monotonic()
+    with throwaway_server() as url:
+        click.echo("Started a throw-away server. Every result below is measured on it.")
+        asyncio.run(tour(url, terminal))
+    if terminal.failures:
+        raise click.ClickException(f"{terminal.failures} of {terminal.checks} checks failed")
+    click.echo(f"\nAll {terminal.checks} checks passed in {time.monotonic() - started:.1f} s.")
