@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, Self, TypeAlias
+from uuid import UUID
 
 import msgspec
 
@@ -14,8 +16,10 @@ from soloq.values import Duration
 
 Policy: TypeAlias = Literal["unique", "once_per", "latest", "debounce", "serial"]
 By: TypeAlias = str | Iterable[str] | None
-Key: TypeAlias = str | Callable[..., str | int] | None
+Key: TypeAlias = str | Callable[..., str | int | UUID] | None
 
+_PLACEHOLDER = re.compile(r"\{(\w+)[^{}]*\}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -25,8 +29,9 @@ class Unique:
     The key is the queue, the type and the whole payload. In place of the payload, every policy takes:
 
     by: parameter names (or, for a raw task, fields of its JSON payload). `by=()` is the type alone.
-    key: a string, or a function that returns one. The function gets those of the task function's
-        arguments that it names; for a raw task it gets the `Task`.
+    key: a string, or a function that returns one (or an int or a UUID). The function gets those of the
+        task function's arguments that it names, or else all of them in order. For a raw task it gets
+        the `Task`.
     """
 
     __slots__ = ("_key_parameters", "at_most", "by", "key", "period", "policy")
@@ -42,7 +47,7 @@ class Unique:
         self.at_most: float | None = None
         self.by: tuple[str, ...] | None = by
         self.key = key if key is None or callable(key) else _key_text(key)
-        self._key_parameters = inspect.signature(key).parameters if callable(key) else None
+        self._key_parameters = _parameters_of(key) if callable(key) else ()
 
     @classmethod
     def once_per(cls, period: Duration, *, by: By = None, key: Key = None) -> Self:
@@ -51,7 +56,7 @@ class Unique:
 
     @classmethod
     def latest(cls, min_interval: Duration = 0, *, by: By = None, key: Key = None) -> Self:
-        """Replace a waiting twin, or follow a running one. Starts are at least `min_interval` apart."""
+        """Replace a waiting twin, or follow a running one, no sooner than `min_interval` after its start."""
         return cls(by=by, key=key)._as("latest", values.seconds("min_interval", min_interval))
 
     @classmethod
@@ -79,12 +84,15 @@ class Unique:
     def check_fits(self, function: str, parameters: Collection[str]) -> None:
         """Refuse a `by` or `key` that names what `function` does not take."""
         named: Iterable[str] = self.by or ()
-        if self._key_parameters is not None and len(self._key_parameters) != len(parameters):
-            named = [
-                p.name
-                for p in self._key_parameters.values()
-                if p.default is p.empty and p.kind != p.VAR_KEYWORD
-            ]
+        if isinstance(self.key, str):
+            for field in _PLACEHOLDER.findall(self.key):
+                if field in parameters:
+                    raise UsageError(
+                        f"key={self.key!r} is not a template, so every call of {function} would share it: "
+                        f"use by={field!r}, or a function"
+                    )
+        elif self.key is not None and not self._takes_all_in_order(parameters):
+            named = self._required()
         for field in named:
             if field not in parameters:
                 raise UsageError(
@@ -99,13 +107,42 @@ class Unique:
         if not callable(self.key):
             return self.key
         if arguments is None:
+            if not self._key_parameters or len(self._required()) > 1:
+                raise UsageError("for a raw task, key= gets the Task alone: give the function one parameter")
             return _key_text(self.key(task))
-        wanted: Mapping[str, inspect.Parameter] = self._key_parameters or {}
-        if any(parameter.kind == parameter.VAR_KEYWORD for parameter in wanted.values()):
-            return _key_text(self.key(**arguments))
-        if len(wanted) == len(arguments) and wanted.keys() != arguments.keys():
+        wanted = self._key_parameters
+        if self._takes_all_in_order(arguments):
             return _key_text(self.key(*arguments.values()))
-        return _key_text(self.key(**{field: arguments[field] for field in wanted if field in arguments}))
+        ordered = [p.name for p in wanted if p.kind is p.POSITIONAL_ONLY and p.name in arguments]
+        named = arguments if any(p.kind is p.VAR_KEYWORD for p in wanted) else [p.name for p in wanted]
+        keywords = {field: arguments[field] for field in named if field in arguments and field not in ordered}
+        return _key_text(self.key(*[arguments[field] for field in ordered], **keywords))
+
+    def _required(self) -> list[str]:
+        variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+        return [p.name for p in self._key_parameters if p.default is p.empty and p.kind not in variadic]
+
+    def _takes_all_in_order(self, fields: Collection[str]) -> bool:
+        """Whether the key function has other names for a task's arguments, none of them misleading."""
+        wanted = self._key_parameters
+        if [p.kind for p in wanted] == [inspect.Parameter.VAR_POSITIONAL]:
+            return True
+        required = self._required()
+        if len(required) != len(fields) or all(own in fields for own in required):
+            return False
+        return all(
+            p.kind is not p.KEYWORD_ONLY and (p.name == field or p.name not in fields)
+            for p, field in zip(wanted, fields, strict=False)
+        )
+
+    def _parts(self) -> tuple[object, ...]:
+        return self.policy, self.period, self.at_most, self.by, self.key
+
+    def __eq__(self, other: object) -> bool:
+        return self._parts() == other._parts() if isinstance(other, Unique) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._parts())
 
     def __repr__(self) -> str:
         given = {"at_most": self.at_most, "by": self.by, "key": self.key}
@@ -127,5 +164,25 @@ def pick_fields(payload: bytes, names: Collection[str]) -> str:
         ) from None
 
 
+def _parameters_of(key: Callable[..., object]) -> tuple[inspect.Parameter, ...]:
+    if inspect.iscoroutinefunction(key):
+        raise UsageError("key= cannot be an async function: make it a plain one")
+    try:
+        return tuple(inspect.signature(key).parameters.values())
+    except ValueError:
+        raise UsageError(
+            f"the parameters of key={values.brief(key)} cannot be read: wrap it in a lambda"
+        ) from None
+
+
 def _key_text(key: object) -> str:
-    return values.name("the uniqueness key", str(key) if type(key) is int else key)
+    """Only its digest names anything, so it may be as long and as odd as the data that it comes from."""
+    if isinstance(key, int) and not isinstance(key, bool):
+        return str(int(key))
+    if isinstance(key, UUID):
+        return str(key)
+    if not isinstance(key, str) or not key.strip() or _SURROGATE.search(key):
+        raise UsageError(
+            f"a uniqueness key must be text that is not blank, an int or a UUID, not {values.brief(key)}"
+        )
+    return str.__str__(key)

@@ -88,9 +88,8 @@ local function take_key(newcomer, due, cooling, fields)
       since = moment, tail = 0, first = moment, rests = 0,
     }
     save_record(name, record)
-    if record.policy.name ~= 'unique' then
-      return math.max(due, cooling and cooling.rests or 0, newcomer.stored and 0 or debounced(record))
-    end
+    due = math.max(due, cooling and cooling.rests or 0, newcomer.stored and 0 or debounced(record))
+    if record.policy.name ~= 'unique' then return due end
     call('SET', lock, newcomer.id)
   elseif newcomer.lock_for then
     call('SET', lock, newcomer.id, 'PX', whole(math.ceil(newcomer.lock_for + math.max(0, due - now))))
@@ -144,6 +143,8 @@ end
 -- Admits a task that has given up its key, to run now. The caller unlists it unless this returns a refusal.
 local function readmit(task)
   local msg, rule, label = unpack(call('HMGET', TASK .. task.id, 'msg', 'rule', 'label'))
+  -- Go leaves this behind on a task that it takes out of a line.
+  if task.parked then call('HDEL', TASK .. task.id, 'parked') end
   local name = task.name or (task.lock and string.sub(task.lock, #Q + #'unique:' + 1))
   return admit({ id = task.id, stored = true, name = name, rule = rule, label = label }, msg)
 end

@@ -19,7 +19,6 @@ local function seek_key(id, name)
     park(id, tonumber(task.parked) or 0)
     return false
   end
-  call('HDEL', TASK .. id, 'parked')
   local refused = readmit(task)
   if refused then
     note_error(id, 'soloq: not run again, as its uniqueness key belongs to task ' .. refused[2])

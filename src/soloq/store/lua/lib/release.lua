@@ -29,6 +29,7 @@ local function pass_on(name, record)
   end
 end
 
+-- `succeeded` is true for a success just now, or the time of an earlier one.
 local function release(id, name, succeeded)
   local record = record_of(name)
   if not record then return end
@@ -45,7 +46,7 @@ local function release(id, name, succeeded)
   if policy.name == 'unique' then
     unlock(Q .. 'unique:' .. name, id)
   elseif policy.name == 'once_per' and succeeded then
-    record.rests = now + policy.period
+    record.rests = (succeeded == true and now or succeeded) + policy.period
   end
   if record.rests > now then
     call('SET', Q .. 'cooling:' .. name, pack_record(record), 'PX', whole(math.ceil(record.rests - now)))
@@ -55,7 +56,7 @@ end
 -- Gives a waiting task another's message, under its own id, and forgets its past attempts.
 local function overwrite(id, msg, rule)
   call('HSET', TASK .. id, 'msg', msg .. text_field(ID, id), 'rule', rule)
-  call('HDEL', TASK .. id, 'result', 'progress', 'traceback', 'crashes', 'unhandled_since')
+  call('HDEL', TASK .. id, 'result', 'progress', 'traceback', 'crashes', 'unhandled_since', 'cancel')
 end
 
 -- A holder that is not running takes over its follow-up. Returns the earliest time to run, if it had one.
@@ -76,6 +77,16 @@ local function absorb_follow_up(name, record)
   return math.max(tonumber(parked) or 0, record.rests)
 end
 
+-- For a holder that Go's tools have ended. Go notes a success only to the second, rounded down.
+local function release_ended(name, record, state)
+  if record.policy.name == 'unique' and call('PTTL', Q .. 'unique:' .. name) >= 0 then
+    -- The lock has since been taken as a timed one, perhaps under the same id.
+    return call('HDEL', Q .. 'keys', name)
+  end
+  local completed_s = state == 'completed' and select(2, open_message(record.holder))[COMPLETED_AT]
+  release(record.holder, name, completed_s and (completed_s + 1) * 1000)
+end
+
 -- The record of a held key and its holder's state, checked against the tasks that it names.
 -- The third value says whether anything had to be mended.
 local function holding(name)
@@ -85,7 +96,7 @@ local function holding(name)
   if LIVE[state] and key == name then
     return record, state, record.tail > 0 and state ~= 'active' and absorb_follow_up(name, record) ~= nil
   end
-  release(record.holder, name, state == 'completed')
+  release_ended(name, record, state)
   record = record_of(name)
   return record, record and call('HGET', TASK .. record.holder, 'state'), true
 end
