@@ -78,6 +78,23 @@ local function replace_waiting(record, state, newcomer, msg)
   leave_line(newcomer.name, record, id)
 end
 
+-- Where only Go servers run a queue, no upkeep removes the records of the Unique() tasks that they finish.
+-- So one newcomer in 64 samples the records, and goes on while a quarter of them are outdated.
+local glean_turn, samples_left = now_us, STEP / 4
+
+local function glean()
+  glean_turn = glean_turn + 1
+  if glean_turn % 64 ~= 0 then return end
+  while samples_left > 0 do
+    samples_left = samples_left - 1
+    local mended = 0
+    for _, name in ipairs(call('HRANDFIELD', Q .. 'keys', 8)) do
+      if select(3, holding(name)) then mended = mended + 1 end
+    end
+    if mended < 2 then return end
+  end
+end
+
 local function take_key(newcomer, due, cooling, fields)
   local name, rule = newcomer.name, newcomer.rule
   local lock = Q .. 'unique:' .. name
@@ -138,6 +155,7 @@ local function admit(newcomer, msg)
   else
     join_group(id, group, unpack(fields))
   end
+  if newcomer.rule and not newcomer.stored and policy_of(newcomer.rule).name == 'unique' then glean() end
 end
 
 -- Admits a task that has given up its key, to run now. The caller unlists it unless this returns a refusal.
