@@ -10,7 +10,14 @@ from typing import Any, Self, TypeAlias, Unpack
 from weakref import WeakSet
 
 from soloq import values
-from soloq.errors import ConflictError, DuplicateTaskError, PayloadError, TaskIDConflictError, UsageError
+from soloq.errors import (
+    ConflictError,
+    DuplicateTaskError,
+    OutcomeUnknownError,
+    PayloadError,
+    TaskIDConflictError,
+    UsageError,
+)
 from soloq.handle import TaskHandle
 from soloq.info import Outcome
 from soloq.options import TaskOptions
@@ -20,6 +27,7 @@ from soloq.store.link import accepted
 from soloq.store.sharing import LARGEST_CALL, LoopSharing, ThreadSharing
 from soloq.store.steps import Steps
 from soloq.task import Task
+from soloq.unique import Unique
 from soloq.values import Duration
 
 MAX_PAYLOAD = 16 * 1024 * 1024
@@ -121,6 +129,11 @@ class Client:
             await self.store.arun(bulk.send())
         return bulk.handles
 
+    def check(self, task: Task) -> None:
+        """Raise what `enqueue` would for bad input, with no request to Redis."""
+        if self._checked(task, {}).options.unique:
+            task.unique_key()
+
     def handle(self, task_id: str, queue: str = "default") -> TaskHandle[bytes | None]:
         """A handle to a task that was enqueued elsewhere."""
         return TaskHandle(self.store, values.name("task_id", task_id), values.queue_name(queue))
@@ -200,10 +213,13 @@ class _Bulk:
         self._options = options
         self._step: list[Task] = []
         self._size = 0
+        self._partly_sent = False
         self.handles: list[TaskHandle[Any]] = []
-        if isinstance(tasks, Sequence):
+        if isinstance(tasks, Sequence) and len(tasks) > 1:
             for task in tasks:
-                client._checked(task, options)
+                unique = (task := client._checked(task, options)).options.unique
+                if task.origin is None and isinstance(unique, Unique) and unique.by:
+                    task.unique_key()
 
     def add(self, task: Task) -> bool:
         """Returns whether the step is full."""
@@ -213,7 +229,6 @@ class _Bulk:
 
     def send(self) -> Steps[None]:
         client, tasks = self._client, self._step
-        self._step, self._size = [], 0
         if not tasks:
             return
         with client._intercepted(tasks) as batch:
@@ -223,8 +238,10 @@ class _Bulk:
             answers = {}
             for queue, entries in by_queue.items():
                 answers[queue] = zip(entries, (yield from enqueue(client.store, queue, entries)), strict=True)
+                self._partly_sent = True
             batch.handles = [client._handle(task, *next(answers[task.options.queue])) for task in batch.tasks]
-        self.handles += batch.handles
+            self.handles += batch.handles
+            self._step, self._size, self._partly_sent = [], 0, False
 
     def __enter__(self) -> Self:
         return self
@@ -233,6 +250,8 @@ class _Bulk:
         if isinstance(error, Exception):
             error.handles = self.handles  # type: ignore[attr-defined]
             error.add_note(f"The first {len(self.handles)} tasks were enqueued: see the error's .handles.")
+            if self._partly_sent or isinstance(error, OutcomeUnknownError):
+                error.add_note(f"Some of the next {len(self._step)} may have been enqueued too.")
 
 
 def conflict_error(type: str, queue: str, verdict: Verdict) -> ConflictError:

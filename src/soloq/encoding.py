@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from functools import cache
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -20,18 +22,35 @@ def _may_hold_sets(model: Any) -> bool:
     return "set'" in schema or "'any'" in schema
 
 
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The fields of a dataclass, a msgspec struct (by their names in JSON) or a pydantic model."""
+    if isinstance(value, msgspec.Struct):
+        return {field.encode_name: getattr(value, field.name) for field in msgspec.structs.fields(value)}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(value) | (value.__pydantic_private__ or {}) if _is_pydantic(type(value)) else None
+
+
 def _sort_sets(dumped: Any, original: Any) -> Any:
-    """Pydantic writes a set as a list in hash order; `original` shows which lists those are."""
+    """In `dumped` a set is a list in hash order; `original` shows which lists those are."""
     if isinstance(dumped, list) and isinstance(original, set | frozenset):
-        return sorted(dumped, key=encode)
-    if isinstance(dumped, list) and isinstance(original, list | tuple) and len(dumped) == len(original):
+        return sorted(map(_sort_sets, dumped, original), key=encode)
+    if (
+        isinstance(dumped, list | tuple)
+        and isinstance(original, list | tuple)
+        and len(dumped) == len(original)
+    ):
         return list(map(_sort_sets, dumped, original))
     if isinstance(dumped, dict) and isinstance(original, dict) and len(dumped) == len(original):
         return dict(zip(dumped, map(_sort_sets, dumped.values(), original.values()), strict=True))
+    if isinstance(dumped, dict) and (fields := fields_of(original)):
+        return {name: _sort_sets(value, fields.get(name)) for name, value in dumped.items()}
     return dumped
 
 
 def _dump_model(value: Any) -> Any:
+    if isinstance(value, PurePath):
+        return str(value)
     kind: Any = type(value)
     if not _is_pydantic(kind):
         raise TypeError(f"a {kind.__qualname__} has no JSON form")
@@ -42,6 +61,8 @@ def _dump_model(value: Any) -> Any:
 
 
 def _load_model(kind: Any, value: Any) -> Any:
+    if isinstance(kind, type) and issubclass(kind, PurePath):
+        return kind(value)
     if not _is_pydantic(kind):
         raise TypeError(f"a {getattr(kind, '__qualname__', kind)} cannot be read from JSON")
     return kind.model_validate_json(msgspec.json.encode(value))
@@ -50,14 +71,21 @@ def _load_model(kind: Any, value: Any) -> Any:
 _encode = msgspec.json.Encoder(order="sorted", enc_hook=_dump_model).encode
 
 
+def _sortable(value: Any) -> Any:
+    """The encoder sorts only string keys, and only sets whose members have an order."""
+    try:
+        return msgspec.to_builtins(value, order="sorted", str_keys=True, enc_hook=_dump_model)
+    except TypeError:
+        return _sort_sets(msgspec.to_builtins(value, str_keys=True, enc_hook=_dump_model), value)
+
+
 def encode(value: Any) -> bytes:
     try:
         try:
             return _encode(value)
         except TypeError:
-            # The encoder sorts string keys only, so other keys become strings first.
-            return _encode(msgspec.to_builtins(value, order="sorted", str_keys=True, enc_hook=_dump_model))
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            return _encode(_sortable(value))
+    except Exception as error:
         raise PayloadError(
             f"cannot write this as JSON: {error}. Use JSON's own types, a dataclass, or a msgspec or "
             "pydantic model; for anything else, pass its id."

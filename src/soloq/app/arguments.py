@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,6 +11,7 @@ import msgspec
 from msgspec.structs import asdict, astuple
 
 from soloq import encoding, values
+from soloq.app import fidelity
 from soloq.errors import HandlerNotFoundError, PayloadError, UsageError
 
 _Parameter = inspect.Parameter
@@ -47,40 +47,6 @@ def _itself(value: Any) -> Any:
     return value
 
 
-def _same(given: Any, back: Any) -> bool:
-    """Equality that also looks inside dataclasses that define none."""
-    if given == back:
-        return True
-    if type(given) is not type(back):
-        return False
-    if dataclasses.is_dataclass(given):
-        return all(_same(getattr(given, f.name), getattr(back, f.name)) for f in dataclasses.fields(given))
-    if isinstance(given, dict):
-        return given.keys() == back.keys() and all(_same(value, back[key]) for key, value in given.items())
-    return isinstance(given, list | tuple) and len(given) == len(back) and all(map(_same, given, back))
-
-
-def _dropped_field(stored: Any, kept: Any, path: str = "$") -> str | None:
-    if isinstance(stored, dict) and isinstance(kept, dict):
-        for key, value in stored.items():
-            inner = f"{path}.{key}"
-            if dropped := _dropped_field(value, kept[key], inner) if key in kept else inner:
-                return dropped
-    elif isinstance(stored, list) and isinstance(kept, list):
-        for index, pair in enumerate(zip(stored, kept, strict=False)):
-            if dropped := _dropped_field(*pair, f"{path}[{index}]"):
-                return dropped
-    return None
-
-
-def _may_hold_models(kind: msgspec.inspect.Type) -> bool:
-    if hasattr(kind, "fields") or isinstance(kind, msgspec.inspect.CustomType):
-        return True
-    inner = [getattr(kind, name, None) for name in ("type", "item_type", "value_type")]
-    inner += [*getattr(kind, "types", ()), *getattr(kind, "item_types", ())]
-    return any(_may_hold_models(each) for each in inner if each is not None)
-
-
 class Arguments:
     """Built on first use, since annotations may name what is defined after the function."""
 
@@ -103,11 +69,13 @@ class Arguments:
                 f"cannot use the annotations of task {name!r}: {error}. They must name, at run time, "
                 "types that JSON can hold."
             ) from None
-        self._returns = hints.get("return", Any)
+        # A function that returns nothing may still call write_result.
+        self._returns = Any if hints.get("return") in (None, type(None)) else hints["return"]
+        self._any_sequence = {name for name, hint in hints.items() if fidelity.takes_any_sequence(hint)}
         self._positional = len(positional)
         self._has_keywords = bool(keyword)
         self._is_simple = all(hints.get(p.name) in _SIMPLE for p in parameters)
-        self._has_models = any(_may_hold_models(field.type) for field in fields)
+        self._has_models = any(fidelity.may_hold_models(field.type) for field in fields)
 
     def write(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bytes:
         try:
@@ -122,7 +90,8 @@ class Arguments:
             raise PayloadError(f"the arguments do not fit task {self._name!r}: {error}") from None
         if given != back:
             for (parameter, value), other in zip(asdict(given).items(), astuple(back), strict=True):
-                if not _same(value, other):
+                as_list = type(value) is tuple and parameter in self._any_sequence
+                if not fidelity.same(list(value) if as_list else value, other):
                     raise PayloadError(
                         f"argument {parameter!r} of task {self._name!r} would not come back as it went in: "
                         f"{values.brief(value)} would arrive as {values.brief(other)}. Pass the type that "
@@ -138,10 +107,8 @@ class Arguments:
             if str(error).startswith(_UNKNOWN_FIELD):
                 raise self._unknown(str(error).removeprefix(_UNKNOWN_FIELD)) from None
             raise UnfitPayloadError(f"the payload does not fit task {self._name!r}: {error}") from None
-        if self._has_models and (kept := encoding.encode(struct)) != payload:
-            dropped = _dropped_field(msgspec.json.decode(payload or b"{}"), msgspec.json.decode(kept))
-            if dropped:
-                raise self._unknown(f"`{dropped}`")
+        if self._has_models and (dropped := fidelity.dropped_field(payload or b"{}", struct, self._decode)):
+            raise self._unknown(f"`{dropped}`")
         return struct
 
     def _unknown(self, field: str) -> HandlerNotFoundError:

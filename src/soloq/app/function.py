@@ -11,6 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, Unpack
 from soloq import values
 from soloq.app.arguments import Arguments, parameters_of
 from soloq.client import Client
+from soloq.errors import UsageError
 from soloq.handle import TaskHandle
 from soloq.info import Outcome
 from soloq.options import Options, TaskOptions
@@ -24,6 +25,8 @@ C = TypeVar("C")
 
 def default_name(function: Callable[..., Any]) -> str:
     """`module.function`, where a script's module has the name that importing it would give."""
+    if not hasattr(function, "__name__"):
+        raise UsageError(f"{values.brief(function)} has no name of its own: give it one with name=")
     module = function.__module__
     if module in ("__main__", "__mp_main__"):
         main = sys.modules[module]

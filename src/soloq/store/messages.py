@@ -79,7 +79,7 @@ def message_template(type: str, options: Options) -> bytes:
     timeout, deadline = options.timeout, options.deadline
     for header, exact in (_EXACT_TIMEOUT, timeout), (_EXACT_DEADLINE, deadline):
         if exact and exact % 1:
-            headers[header] = repr(exact)
+            headers[header] = f"{exact:.6f}".rstrip("0")
     if options.scheduled_for is not None:
         headers[_TICK] = repr(options.scheduled_for)
     message = TaskMessage(

@@ -82,8 +82,20 @@ class ThreadSharing:
         self._store = store
         self._lock = threading.Lock()
         self._lanes: dict[str, _Lane[_Waiter]] = {}
+        self._inside: set[int] = set()
 
     def enqueue(self, queue: str, entry: Entry) -> Verdict | None:
+        thread = threading.get_ident()
+        if thread in self._inside:
+            # A signal handler or a finaliser must not wait behind the enqueue that it interrupted.
+            return self._store.run(enqueue(self._store, queue, [entry]))[0]
+        try:
+            self._inside.add(thread)
+            return self._share(queue, entry)
+        finally:
+            self._inside.discard(thread)
+
+    def _share(self, queue: str, entry: Entry) -> Verdict | None:
         waiter = None
         with self._lock:
             lane = self._lanes.get(queue)

@@ -63,6 +63,9 @@ def conclude(app: App, attempt: Attempt, value: Any, error: BaseException | None
         try:
             if value is not None:
                 attempt.set_result(value)
+            elif attempt.result is None and attempt.route and attempt.route.is_typed:
+                # What an earlier attempt wrote is not what the function returned.
+                attempt.result = b""
         except PayloadError as unwritable:
             # The work is done, so a retry would only repeat its effects.
             ending = _failure(attempt, "archive", unwritable)

@@ -133,7 +133,7 @@ class Runner:
             self._background.spawn(self._call_archive_hooks(attempt, on_done))
 
     async def _call_archive_hooks(self, attempt: Attempt, on_done: Callable[[], None]) -> None:
-        error = attempt.error or TaskCancelledError("the task was cancelled")
+        error = TaskCancelledError("the task was cancelled") if attempt.error is None else attempt.error
         await self._dispatch.call_hooks(self._app.archive_hooks, attempt, error)
         self.hooks_running -= 1
         on_done()

@@ -45,7 +45,7 @@ class Threads:
             except asyncio.CancelledError as cancelled:
                 cancellation = cancelled
         value, error = ended.result()
-        if failure := cancellation or error:
+        if (failure := cancellation or error) is not None:
             raise failure
         # A plain decorator can hide that a function is async.
         return await value if asyncio.iscoroutine(value) else value

@@ -65,7 +65,7 @@ end
 
 -- Go cannot list or recover past a message that it cannot read, so one is moved aside for a stand-in.
 local function set_aside(id, msg)
-  call('HSET', TASK .. id, 'unreadable_msg', msg)
+  call('HSETNX', TASK .. id, 'unreadable_msg', msg)
   local queue = string.match(Q, '{(.*)}:$')
   return text_field(TYPE, 'soloq:unreadable') .. text_field(ID, id) .. text_field(QUEUE, queue)
 end

@@ -7,8 +7,17 @@ local PENDING_SINCE = whole(now_us) .. '000'
 local PARKED_SCORE = '221845392000'
 -- Workers look at their queues more often than this, so later due times need no announcement.
 local ANNOUNCED = 10000
+local DUE_KEPT = 600000
 
 local arrivals, timed, soonest, joined = {}, nil, nil, 0
+
+-- Where only Go servers forward, nothing takes exact times out of `due`. Once past, the scores alone will do.
+local function shed_past_due_times()
+  local due = Q .. 'due'
+  local past = call('ZCOUNT', due, '-inf', whole(now - DUE_KEPT))
+  if past > 0 then call('ZREMRANGEBYRANK', due, 0, math.min(past, 2 * STEP) - 1) end
+  call('PEXPIRE', due, whole(call('ZRANGE', due, -1, -1, 'WITHSCORES')[2] - now + DUE_KEPT))
+end
 
 local function flush()
   if #arrivals > 0 then
@@ -20,6 +29,7 @@ local function flush()
       publish('events', 'due ' .. whole(soonest - now))
     end
     for set, members in pairs(timed) do call('ZADD', Q .. set, unpack(members)) end
+    if timed.due then shed_past_due_times() end
     timed, soonest = nil, nil
   end
 end
