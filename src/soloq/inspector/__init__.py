@@ -1,0 +1,60 @@
+"""Look at queues, tasks, keys and workers, and act on them."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from soloq.client import Client
+from soloq.inspector.keys import KeyMethods
+from soloq.inspector.queues import QueueMethods
+from soloq.inspector.tasks import STATES_FOR, TaskMethods
+from soloq.store import Store
+from soloq.values import Duration
+
+__all__ = ["STATES_FOR", "Inspector"]
+
+
+class Inspector(QueueMethods, TaskMethods, KeyMethods):
+    """Sees soloq's and Go's tasks alike. Making one opens no connection, and its options are `Client`'s.
+
+    In async code, await any method's `aio`, as in `await inspector.stats.aio()`.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, prefix: str | None = None, redis_timeout: Duration | None = None
+    ) -> None:
+        self.store = Store(url, prefix=prefix, redis_timeout=redis_timeout)
+
+    @classmethod
+    def on(cls, source: Client | Store) -> Self:
+        """An inspector that shares the connections and settings of a client."""
+        inspector = cls()
+        if isinstance(source, Client):
+            inspector.store, inspector.max_payload = source.store, source.max_payload
+        else:
+            inspector.store = source
+        return inspector
+
+    @property
+    def name(self) -> str:
+        """The store's URL, without passwords."""
+        return self.store.link.name
+
+    def close(self) -> None:
+        """Close the connections. It is optional, and the inspector stays usable."""
+        self.store.close()
+
+    async def aclose(self) -> None:
+        await self.store.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

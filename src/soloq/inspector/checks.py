@@ -1,0 +1,58 @@
+"""Checks for the inspector's arguments. They let in any name that Go can store, which soloq's own do not."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from soloq import values
+from soloq.errors import UsageError
+from soloq.info import TaskState
+
+LARGEST_PAGE = 10_000
+_LAST_POSITION = 2**40
+
+
+def name(what: str, value: object) -> str:
+    try:
+        if isinstance(value, str) and value.encode():
+            return str.__str__(value)
+    except UnicodeEncodeError:
+        pass
+    raise UsageError(f"{what} must be valid text that is not empty, not {values.brief(value)}")
+
+
+def optional_name(what: str, value: object) -> str | None:
+    return None if value is None else name(what, value)
+
+
+def names(what: str, given: object) -> list[str]:
+    if isinstance(given, str | bytes) or not hasattr(given, "__iter__"):
+        raise UsageError(f"expected a list in which each is {what}, not {values.brief(given)}")
+    return list(dict.fromkeys(name(what, each) for each in given))
+
+
+def choice(what: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        hint = values.spelling_hint(str(value), map(str, choices))
+        raise UsageError(f"{values.brief(value)} is not {what}. {hint}")
+    return value
+
+
+def state(value: object, group: object) -> TaskState:
+    checked = TaskState(choice("a state", value, list(TaskState)))
+    if optional_name("group", group) and checked is not TaskState.AGGREGATING:
+        raise UsageError(f"only aggregating tasks are listed by group, not {checked} ones: drop the group")
+    return checked
+
+
+def page_size(size: object) -> int:
+    return values.count("size", size, least=1, most=LARGEST_PAGE)
+
+
+def page_start(page: object, size: object, cursor: object) -> int:
+    if cursor is None:
+        return (values.count("page", page, least=1) - 1) * page_size(size)
+    if page != 1:
+        raise UsageError("page= and cursor= both say where to start: give one")
+    page_size(size)
+    return values.count("cursor", cursor, most=_LAST_POSITION)

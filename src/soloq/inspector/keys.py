@@ -1,0 +1,93 @@
+"""The inspector's methods for uniqueness keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias, get_args
+
+from soloq import encoding, values
+from soloq.errors import UsageError
+from soloq.inspector import checks
+from soloq.inspector.operation import operation
+from soloq.inspector.queues import Scoped
+from soloq.snapshots import KeyInfo, KeyKind, Page
+from soloq.store import STEP
+from soloq.store.inspection import keys
+from soloq.store.steps import Steps
+from soloq.task import Task, key_name
+
+KeyText: TypeAlias = str | int | bytes | Mapping[str, Any]
+"""What `key=` gave, the values of the `by=` fields, or the whole payload."""
+
+
+def _locate(key: Task | str, text: KeyText | None, queue: str | None) -> tuple[str, str]:
+    if isinstance(key, Task):
+        if text is not None:
+            raise UsageError("a Task says what its key is: drop the text, or pass the task's type with it")
+        return checks.optional_name("queue", queue) or key.options.queue, key.unique_key()[0]
+    name = checks.name("a key's name or type", key)
+    if isinstance(text, Mapping):
+        text = encoding.encode(dict(text))
+    if isinstance(text, bytes):
+        name = key_name(name, text)
+    elif text is not None:
+        name = key_name(name, checks.name("a key's text", str(text) if type(text) is int else text).encode())
+    return checks.optional_name("queue", queue) or "default", name
+
+
+class KeyMethods(Scoped):
+    @operation
+    def key(
+        self, key: Task | str, text: KeyText | None = None, *, queue: str | None = None
+    ) -> Steps[KeyInfo | None]:
+        """Who holds a key, or None if it is free. Give a Task, a type and the key's text, or a key's name."""
+        queue, name = _locate(key, text, queue)
+        return next(iter((yield from keys.describe(self.store, queue, [name.encode()]))), None)
+
+    @operation
+    def keys(
+        self,
+        queue: str,
+        kind: KeyKind = "held",
+        *,
+        type: str | None = None,
+        size: int = 30,
+        cursor: int | None = None,
+    ) -> Steps[Page[KeyInfo]]:
+        """A page of about `size` keys, in no lasting order.
+
+        `kind` is "held" (by a task, under a policy), "followed" (held, with tasks waiting behind), "cooling"
+        or "timed". The last two are found by scanning Redis, so their pages may be empty before the end.
+        """
+        checks.choice("a kind of key", kind, get_args(KeyKind))
+        type, size = checks.optional_name("type", type), checks.page_size(size)
+        cursor = values.count("cursor", cursor or 0, most=2**64 - 1)
+        return (yield from keys.page(self.store, (yield from self._known(queue)), kind, type, cursor, size))
+
+    def iter_keys(self, queue: str, kind: KeyKind = "held", *, type: str | None = None) -> Iterator[KeyInfo]:
+        """Page after page. A key that stays throughout is seen at least once."""
+        cursor: int | None = 0
+        while cursor is not None:
+            page = self.keys(queue, kind, type=type, size=STEP, cursor=cursor)
+            yield from page
+            cursor = page.next_cursor
+
+    @operation
+    def cancel_key(
+        self, key: Task | str, text: KeyText | None = None, *, queue: str | None = None
+    ) -> Steps[int]:
+        """Cancel the key's holder and all that wait behind it. Returns how many.
+
+        A running holder keeps the key until it has stopped.
+        """
+        return keys.cancel(self.store, *_locate(key, text, queue))
+
+    @operation
+    def free_key(
+        self, key: Task | str, text: KeyText | None = None, *, queue: str | None = None
+    ) -> Steps[bool]:
+        """End a cooling period or a timed lock, and touch no task. Returns False if it was free already.
+
+        A key that a live task holds under a policy is a TaskStateError: see `cancel_key`.
+        """
+        return keys.free(self.store, *_locate(key, text, queue))

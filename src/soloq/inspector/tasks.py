@@ -1,0 +1,172 @@
+"""The inspector's methods for tasks: one, a selection, or all of a state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Any
+
+from soloq import values
+from soloq.client import MAX_PAYLOAD
+from soloq.errors import PayloadError, TaskNotFoundError, UsageError
+from soloq.info import TaskInfo, TaskState
+from soloq.inspector import checks
+from soloq.inspector.operation import operation
+from soloq.inspector.queues import Scoped
+from soloq.snapshots import BulkResult, OnProgress, Page
+from soloq.store import STEP, tasks
+from soloq.store.enqueue import milliseconds
+from soloq.store.inspection import actions, listing
+from soloq.store.inspection.actions import Action
+from soloq.store.steps import Steps
+from soloq.task import Task
+from soloq.values import Duration
+
+_WAITING = ("pending", "scheduled", "retry", "aggregating")
+STATES_FOR: dict[str, tuple[str, ...]] = {
+    "run": ("scheduled", "retry", "aggregating", "archived", "completed"),
+    "archive": (*_WAITING, "completed"),
+    "delete": (*_WAITING, "archived", "completed"),
+    "cancel": (*_WAITING, "active"),
+    "reschedule": ("pending", "scheduled", "retry"),
+}
+"""The states in which a task allows each action."""
+
+
+class TaskMethods(Scoped):
+    max_payload = MAX_PAYLOAD
+
+    @operation
+    def task(self, queue: str, id: str) -> Steps[TaskInfo]:
+        """The task, or the one that it was merged into. Raises TaskNotFoundError."""
+        info = yield from tasks.look(self.store, checks.name("queue", queue), checks.name("id", id))
+        if info is None:
+            raise actions.not_found((yield from self._known(queue)), id)
+        return info
+
+    @operation
+    def find(self, id: str) -> Steps[list[TaskInfo]]:
+        """The tasks with this id, in any queue."""
+        return listing.find(self.store, checks.name("id", id))
+
+    @operation
+    def tasks(
+        self,
+        queue: str,
+        state: TaskState | str,
+        *,
+        group: str | None = None,
+        type: str | None = None,
+        page: int = 1,
+        size: int = 30,
+        cursor: int | None = None,
+    ) -> Steps[Page[TaskInfo]]:
+        """A page of a state's tasks, in the order in which they are served. Aggregating needs a `group`.
+
+        `type` is exact, or a prefix as in "image:*". Such a page is the matches among at most 5,000 tasks,
+        so go on by `cursor`, or use `iter_tasks`.
+        """
+        state, start = checks.state(state, group), checks.page_start(page, size, cursor)
+        if state is TaskState.AGGREGATING and group is None:
+            raise UsageError("aggregating tasks are listed one group at a time: name a group")
+        if checks.optional_name("type", type) and page != 1:
+            raise UsageError("a listing by type has no page numbers: pass the last page's next_cursor")
+        queue = yield from self._known(queue)
+        return (yield from listing.tasks(self.store, queue, state, group, type, start, size))
+
+    def iter_tasks(
+        self, queue: str, state: TaskState | str, *, group: str | None = None, type: str | None = None
+    ) -> Iterator[TaskInfo]:
+        """Page after page. If tasks leave the state meanwhile, some that stay may be missed."""
+        cursor: int | None = 0
+        while cursor is not None:
+            page = self.tasks(queue, state, group=group, type=type, size=STEP, cursor=cursor)
+            yield from page
+            cursor = page.next_cursor
+
+    @operation
+    def run_task(self, queue: str, id: str) -> Steps[None]:
+        """Make a task pending. A finished one is admitted anew, which may raise DuplicateTaskError."""
+        return self._on_one("run", queue, id)
+
+    @operation
+    def archive_task(self, queue: str, id: str) -> Steps[None]:
+        """Archive a task that is not running."""
+        return self._on_one("archive", queue, id)
+
+    @operation
+    def delete_task(self, queue: str, id: str) -> Steps[None]:
+        """Delete a task that is not running."""
+        return self._on_one("delete", queue, id)
+
+    @operation
+    def cancel_task(self, queue: str, id: str) -> Steps[None]:
+        """Archive a task as cancelled: at once if it waits, or when its running attempt has stopped."""
+        return self._on_one("cancel", queue, id)
+
+    @operation
+    def reschedule_task(
+        self, queue: str, id: str, *, delay: Duration | None = None, at: datetime | None = None
+    ) -> Steps[None]:
+        """Give a pending, scheduled or retrying task another due time."""
+        if (delay is None) == (at is None):
+            raise UsageError("say when to run it with one of delay= and at=")
+        if at is not None:
+            return self._on_one("reschedule", queue, id, at=milliseconds(values.timestamp("at", at)))
+        return self._on_one("reschedule", queue, id, delay=milliseconds(values.seconds("delay", delay)))
+
+    @operation
+    def update_payload(self, queue: str, id: str, payload: bytes | Task) -> Steps[None]:
+        """Give a waiting or archived task another payload, or that of a Task of the same type.
+
+        Its uniqueness key follows the payload, which may raise DuplicateTaskError.
+        """
+        if not isinstance(payload, bytes | Task):
+            raise PayloadError(f"a payload must be bytes or a Task, not {values.brief(payload)}")
+        if (size := len(payload.payload if isinstance(payload, Task) else payload)) > self.max_payload:
+            raise PayloadError(f"the payload has {size:,} bytes, past the limit of {self.max_payload:,}")
+        queue = yield from self._known(queue)
+        yield from actions.edit(self.store, queue, checks.name("id", id), payload)
+
+    @operation
+    def apply(
+        self, action: Action, queue: str, ids: Iterable[str], *, progress: OnProgress | None = None
+    ) -> Steps[BulkResult]:
+        """Run, archive, delete or cancel each of a selection. A refusal is in the result, not raised."""
+        _check_bulk(action)
+        encoded = [id.encode() for id in checks.names("a task's id", ids)]
+        queue = yield from self._known(queue)
+        return (yield from actions.on_ids(self.store, queue, action, encoded, progress))
+
+    @operation
+    def apply_all(
+        self,
+        action: Action,
+        queue: str,
+        state: TaskState | str,
+        *,
+        group: str | None = None,
+        type: str | None = None,
+        progress: OnProgress | None = None,
+    ) -> Steps[BulkResult]:
+        """Run, archive, delete or cancel all tasks of a state, or only those of one `group` or `type`.
+
+        It works in short steps, and ends even while producers add more.
+        """
+        _check_bulk(action)
+        state, type = checks.state(state, group), checks.optional_name("type", type)
+        if state not in STATES_FOR[action]:
+            raise UsageError(f"cannot {action} {state} tasks. Choose from: {', '.join(STATES_FOR[action])}.")
+        queue = yield from self._known(queue)
+        return (yield from actions.on_state(self.store, queue, action, state, group, type, progress))
+
+    def _on_one(self, action: Action, queue: str, id: str, **fields: Any) -> Steps[None]:
+        queue, ids = checks.name("queue", queue), [checks.name("id", id).encode()]
+        for error in (yield from actions.on_ids(self.store, queue, action, ids, **fields)).errors.values():
+            if isinstance(error, TaskNotFoundError):
+                yield from self._known(queue)
+            raise error
+
+
+def _check_bulk(action: object) -> None:
+    checks.choice("an action on many tasks", action, ("run", "archive", "delete", "cancel"))

@@ -1,0 +1,193 @@
+"""What the inspector answers. Durations are seconds, and moments are in UTC."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import date, datetime
+from typing import Generic, Literal, TypeAlias, TypeVar
+
+from soloq.errors import SoloqError
+from soloq.info import TaskState
+
+Item = TypeVar("Item")
+
+KeyKind: TypeAlias = Literal["held", "followed", "cooling", "timed"]
+OnProgress: TypeAlias = Callable[[int, int], object]
+"""Called after each step with how many have been looked at, and of how many."""
+
+
+@dataclass(frozen=True, slots=True)
+class Page(Generic[Item]):
+    items: list[Item]
+    total: int | None
+    """How many there are on all pages, before any filter. None if only a full scan could tell."""
+    next_cursor: int | None
+    """Pass it as `cursor=` to go on. None at the end. A filtered page may be short, or empty, before then."""
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self.items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class QueueInfo:
+    queue: str
+    paused: bool
+    size: int
+    """The tasks in all seven states."""
+    pending: int
+    active: int
+    scheduled: int
+    retry: int
+    archived: int
+    completed: int
+    aggregating: int
+    groups: int
+    keys_held: int
+    """Uniqueness keys that a task holds under a policy. Timed locks are not counted."""
+    waiting_for_key: int
+    """Those of the scheduled tasks that wait behind a key's holder."""
+    latency: float
+    """How long the oldest pending task has waited."""
+    memory_usage: int | None
+    """Bytes, estimated from a sample. None if it was not asked for, or if Redis forbids MEMORY."""
+    processed: int
+    """Attempts today (UTC), failed ones included."""
+    failed: int
+    processed_total: int
+    failed_total: int
+    timestamp: datetime
+
+    def count(self, state: TaskState | str) -> int:
+        return int(getattr(self, TaskState(state)))
+
+
+@dataclass(frozen=True, slots=True)
+class DailyStats:
+    queue: str
+    date: date
+    processed: int
+    failed: int
+
+
+@dataclass(frozen=True, slots=True)
+class GroupInfo:
+    group: str
+    size: int
+
+
+@dataclass(slots=True)
+class BulkResult:
+    done: int = 0
+    skipped: int = 0
+    errors: dict[str, SoloqError] = field(default_factory=dict)
+    """Why tasks were skipped, by id. An action on a whole state keeps the first 100."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class KeyInfo:
+    queue: str
+    name: str
+    type: str
+    text: str | None
+    """The start of what `by=` or `key=` gave. None for a key that is made from the whole payload."""
+    policy: str
+    """unique, once_per, latest, debounce, serial, or "timed" for Asynq's lock."""
+    period: float
+    """The policy's period, minimum interval or quiet time. 0 if it has none."""
+    holder: str
+    """The id of the task that holds it, or that last held it if it is cooling."""
+    state: TaskState | None
+    """The holder's. None if its record is gone."""
+    since: datetime | None
+    """When the holder took it. A timed lock does not say."""
+    waiting: int
+    followers: list[str]
+    """The ids of the first 20 tasks that wait behind the holder, in order."""
+    cooling: bool
+    frees_at: datetime | None
+    """When a timed lock or a cooling period ends."""
+
+
+@dataclass(frozen=True, slots=True)
+class DedupCount:
+    queue: str
+    type: str
+    refused: int
+    replaced: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerInfo:
+    """One running attempt. A soloq worker reports the first 4 KiB of the payload."""
+
+    task_id: str
+    type: str
+    payload: bytes
+    queue: str
+    started: datetime | None
+    deadline: datetime | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServerInfo:
+    """One worker process, soloq's or Go's."""
+
+    id: str
+    host: str
+    pid: int
+    concurrency: int
+    queues: dict[str, int]
+    strict_priority: bool
+    status: str
+    started: datetime | None
+    active_workers: list[WorkerInfo]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScheduleEntry:
+    id: str
+    spec: str
+    type: str
+    payload: bytes
+    options: list[str]
+    """In Asynq's spelling, such as `Queue("low")`."""
+    next: datetime | None
+    prev: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduleEvent:
+    task_id: str
+    enqueued_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterNode:
+    id: str
+    address: str
+
+
+@dataclass(frozen=True, slots=True)
+class QueueLocation:
+    queue: str
+    slot: int
+    nodes: list[ClusterNode]
+    """The primary, then its replicas."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Diagnosis:
+    """A server setting to look at, or one kind of damage in one queue."""
+
+    level: Literal["error", "warning", "advice"]
+    code: str
+    text: str
+    queue: str | None = None
+    count: int = 1
+    examples: list[str] = field(default_factory=list)
+    repairable: bool = False
+    repaired: bool = False

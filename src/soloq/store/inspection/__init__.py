@@ -1,0 +1,102 @@
+"""The inspector's operations, and the few reads that they share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from soloq.errors import QueueNotFoundError
+from soloq.info import TaskState
+from soloq.store import Store
+from soloq.store.link import accepted
+from soloq.store.script import Script
+from soloq.store.steps import Command, Refusal, Steps
+from soloq.store.upkeep import queue_names
+from soloq.values import brief, spelling_hint
+
+LISTED_STATES = [state for state in TaskState if state is not TaskState.AGGREGATING]
+"""Those with one list or sorted set for the whole queue, in the order of STATES in lua/inspect/lib.lua."""
+SCAN_STEP = 1000
+_NAMES_HINTED = 20
+
+
+def text(stored: bytes) -> str:
+    return stored.decode(errors="replace")
+
+
+def number(stored: bytes | None) -> int:
+    """A counter's value. One that is spoilt reads as 0."""
+    return int(stored) if stored and stored.isdigit() and len(stored) < 20 else 0
+
+
+def given(**fields: Any) -> dict[str, Any]:
+    """A script's request. What is None is left out."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def glob_escaped(literal: str) -> str:
+    return re.sub(r"([*?\[\]\\])", r"\\\1", literal)
+
+
+def now(store: Store) -> Steps[float]:
+    seconds, micros = accepted((yield from store.link.request("", [("TIME",)]))[0])
+    return int(seconds) + (int(micros) + store.session.clock.offset_us) / 1e6
+
+
+def read_each(store: Store, commands: Sequence[Command]) -> Steps[list[Any]]:
+    """Like `Store.scatter`, but a key of the wrong type reads as None."""
+    keyed = [(text(key) if isinstance(key := c[1], bytes) else str(key), c) for c in commands]
+    replies = (yield from store.link.scatter(keyed)) if keyed else []
+    return [None if type(r) is Refusal and r.code == "WRONGTYPE" else accepted(r) for r in replies]
+
+
+def call_each(store: Store, script: Script, queues: Sequence[str], request: Any) -> Steps[list[Any]]:
+    """Run a script that only reads on each queue, in one round trip for each server."""
+    envelope = msgspec.msgpack.encode((request, store.session.clock.offset_us))
+    routes = [store.queue_key(queue, "route") for queue in queues]
+    replies: dict[str, Any] = {}
+    for verb, body in ("EVALSHA", script.sha), ("EVAL", script.source):
+        if todo := [route for route in routes if route not in replies]:
+            answers = yield from store.link.scatter([(r, (verb, body, 1, r, envelope)) for r in todo])
+            for route, answer in zip(todo, answers, strict=True):
+                if type(answer) is not Refusal or answer.code != "NOSCRIPT":
+                    replies[route] = accepted(answer)
+    return [replies[route] for route in routes]
+
+
+def scan_keys(
+    store: Store, queue: str, pattern: str, cursor: int, count: int = SCAN_STEP
+) -> Steps[tuple[int, list[bytes]]]:
+    """One step through the keys of the queue's server. `pattern` is for what follows the queue's prefix."""
+    base = store.queue_key(queue)
+    command = ("SCAN", str(cursor), "MATCH", glob_escaped(base) + pattern, "COUNT", count)
+    following, keys = accepted((yield from store.link.request(base, [command]))[0])
+    return int(following), keys
+
+
+def own_keys(store: Store, queue: str, keys: list[bytes], queues: Sequence[str]) -> list[bytes]:
+    """Go allows a queue named `a}:b`, whose keys start like those of the queue `a`."""
+    nested = tuple(store.queue_key(other).encode() for other in queues if other.startswith(queue + "}:"))
+    return [key for key in keys if not key.startswith(nested)]
+
+
+def has_tasks(store: Store, queue: str) -> Steps[bool]:
+    keys = [store.queue_key(queue, name) for name in (*LISTED_STATES, "groups")]
+    return bool((yield from store.command("EXISTS", *keys)))
+
+
+def require_queue(store: Store, queue: str) -> Steps[None]:
+    """A queue exists if it is listed, or if it has tasks all the same."""
+    if (yield from store.command("SISMEMBER", store.global_key("queues"), queue)):
+        return
+    if not (yield from has_tasks(store, queue)):
+        known = yield from queue_names(store)
+        hint = spelling_hint(queue, known)
+        if len(known) > _NAMES_HINTED and not hint.endswith("?"):
+            hint = f"None of the {len(known):,} queues has a name like it."
+        if not known:
+            hint = "A queue appears with its first task, and this store has none: check the URL."
+        raise QueueNotFoundError(f"there is no queue {brief(queue)}. {hint}")

@@ -1,0 +1,168 @@
+"""Run, archive, cancel, delete, reschedule and edit tasks, in bounded steps."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from soloq.errors import DuplicateTaskError, SoloqError, TaskNotFoundError, TaskStateError, UsageError
+from soloq.info import TaskState
+from soloq.snapshots import BulkResult, OnProgress
+from soloq.store import STEP, Store, messages
+from soloq.store.enqueue import LONGEST_LABEL
+from soloq.store.inspection import given, queues, text
+from soloq.store.script import Script
+from soloq.store.steps import Steps
+from soloq.task import Task, key_name
+from soloq.unique import pick_fields
+from soloq.values import brief
+
+Action: TypeAlias = Literal["run", "archive", "delete", "cancel", "reschedule"]
+
+_ON_IDS = Script("inspect/act_on_ids")
+_ON_STATE = Script("inspect/act_on_state")
+_EDIT = Script("inspect/edit")
+_ERRORS_KEPT = 100
+_REMEDIES = {
+    "active": "Cancel it first, or wait for it to end.",
+    "aggregating": "It waits for its group: run it to take it out.",
+}
+
+
+def not_found(queue: str, id: str) -> TaskNotFoundError:
+    return TaskNotFoundError(
+        f"queue {brief(queue)} has no task {brief(id)}. A task that succeeds is kept only for its retention."
+    )
+
+
+def _error(verb: str, queue: str, id: str, reason: bytes, other: bytes, stored: bytes | None) -> SoloqError:
+    cannot, state = f"cannot {verb} task {id!r} in queue {queue!r}", text(stored) if stored else None
+    holder = f"task {text(other)!r}, which {f'is {state}' if state else 'has ended'}"
+    if reason == b"missing":
+        return not_found(queue, id)
+    if reason == b"duplicate":
+        message = f"{cannot}: the uniqueness key belongs to {holder}. Wait, or cancel or free the key."
+        return DuplicateTaskError(message, text(other), queue, state)
+    if reason == b"parked":
+        return TaskStateError(f"{cannot}: it waits for its key behind {holder}. It starts in its turn.")
+    if reason == b"aggregated":
+        return TaskStateError(f"{cannot}: an aggregator is working on it.")
+    return TaskStateError(f"{cannot}: it is {state}. {_REMEDIES.get(state or '', '')}".rstrip())
+
+
+def _request(store: Store, action: Action, **fields: Any) -> dict[str, Any]:
+    return given(action=action, go_channel=store.global_key("cancel"), **fields)
+
+
+def on_ids(
+    store: Store,
+    queue: str,
+    action: Action,
+    ids: Sequence[bytes],
+    progress: OnProgress | None = None,
+    **fields: Any,
+) -> Steps[BulkResult]:
+    result, position, request = BulkResult(), 0, _request(store, action, **fields)
+    while position < len(ids):
+        step = ids[position : position + STEP]
+        taken, *refusals = yield from store.call(_ON_IDS, store.queue_key(queue), request, step)
+        position += taken
+        result.done += taken - len(refusals)
+        result.skipped += len(refusals)
+        for id, *why in refusals:
+            result.errors[text(id)] = _error(action, queue, text(id), *why)
+        if progress:
+            progress(position, len(ids))
+    return result
+
+
+def _passes(action: Action, state: TaskState) -> list[dict[str, bool]]:
+    if state is not TaskState.SCHEDULED or action == "run":
+        return [{}]
+    # Followers go first, or removing their holder would make them pending.
+    return [{"parked": True}, {"unparked": True}]
+
+
+def on_state(
+    store: Store,
+    queue: str,
+    action: Action,
+    state: TaskState,
+    group: str | None = None,
+    type: str | None = None,
+    progress: OnProgress | None = None,
+) -> Steps[BulkResult]:
+    """Tasks that are in the state throughout are all reached. Those that arrive meanwhile may be."""
+    if state is TaskState.ACTIVE:
+        # No more than the fleet has slots for, and they come and go too quickly for a cursor.
+        ids = yield from store.command("LRANGE", store.queue_key(queue, state), 0, -1)
+        running = yield from on_ids(store, queue, action, ids, progress, state=state.value, type=type)
+        return BulkResult(running.done)
+    sizes: dict[str | None, int]
+    if state is TaskState.AGGREGATING and group is None:
+        sizes = {each.group: each.size for each in (yield from queues.groups(store, queue))}
+    else:
+        key = store.queue_key(queue, state if group is None else f"g:{group}")
+        sizes = {group: (yield from store.command("LLEN" if state is TaskState.PENDING else "ZCARD", key))}
+    result, seen, total = BulkResult(), 0, sum(sizes.values())
+    common = _request(store, action, state=state.value, type=type, token=secrets.token_hex(4))
+    for request in (common | given(group=name) | part for name in sizes for part in _passes(action, state)):
+        cursor: list[bytes] | None = []
+        while cursor is not None:
+            reply = yield from store.call(_ON_STATE, store.queue_key(queue), request, cursor)
+            following, looked_at, done, *refusals = reply
+            cursor = [following] if following else None
+            seen += looked_at
+            result.done += done
+            result.skipped += len(refusals)
+            for id, *why in refusals[: _ERRORS_KEPT - len(result.errors)]:
+                result.errors[text(id)] = _error(action, queue, text(id), *why)
+            if progress:
+                progress(min(seen, total), total)
+    return result
+
+
+def _key_after_edit(type: str, old_name: str, rule: bytes | None, new: Task | bytes) -> tuple[str, str]:
+    """The key's name and label. See `rule_of` for where a rule says that its key came from."""
+    source = msgspec.json.decode(rule)[3] if rule else None
+    if isinstance(new, Task):
+        if new.options.unique and source is not None:
+            return new.unique_key()
+        new = new.payload
+    if source is None:
+        return key_name(type, new), ""
+    if source == "function":
+        raise UsageError(
+            "this task's uniqueness key comes from a function, which only its app can call. In place of "
+            "bytes, pass a Task that has the same unique=, such as the one that .task(...) makes."
+        )
+    if source == "key":
+        return old_name, ""
+    label = pick_fields(new, source)
+    return key_name(type, label.encode()), label
+
+
+def edit(store: Store, queue: str, id: str, new: Task | bytes) -> Steps[None]:
+    refusal = [b"changed"]
+    while refusal and refusal[0] == b"changed":
+        stored, key, rule = yield from store.command(
+            "HMGET", store.queue_key(queue, f"t:{id}"), "msg", "key", "rule"
+        )
+        if stored is None:
+            raise not_found(queue, id)
+        if (message := messages.read_message(stored)) is None:
+            raise TaskStateError(f"cannot edit task {id!r} in queue {queue!r}: its message is unreadable.")
+        if isinstance(new, Task) and new.type != message.type:
+            raise UsageError(f"task {id!r} has the type {message.type!r}, not {new.type!r}: it cannot change")
+        old_name = text(key) if key else message.unique_key.removeprefix(store.queue_key(queue, "unique:"))
+        name, label = _key_after_edit(message.type, old_name, rule, new) if old_name else ("", "")
+        request = given(
+            id=id, rule=rule and text(rule), old_name=old_name, name=name, label=label[:LONGEST_LABEL] or None
+        )
+        payload = new.payload if isinstance(new, Task) else new
+        refusal = yield from store.call(_EDIT, store.queue_key(queue), request, [payload])
+    if refusal:
+        raise _error("edit", queue, id, *refusal[:3])

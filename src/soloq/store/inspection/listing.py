@@ -1,0 +1,43 @@
+"""Pages of tasks."""
+
+from __future__ import annotations
+
+from soloq.info import TaskInfo, TaskState
+from soloq.snapshots import Page
+from soloq.store import STEP, Store
+from soloq.store.inspection import given, queues
+from soloq.store.script import Script
+from soloq.store.steps import Steps
+from soloq.store.tasks import look, read_info
+
+_LIST = Script("inspect/list", writes=False)
+MOST_SEARCHED = 5000
+"""No index leads from a type to its tasks, so one page of a filtered listing looks at no more than these."""
+
+
+def find(store: Store, id: str) -> Steps[list[TaskInfo]]:
+    names = yield from queues.names(store)
+    bases = map(store.queue_key, names)
+    counts = yield from store.scatter([("EXISTS", f"{base}t:{id}", f"{base}alias:{id}") for base in bases])
+    found = []
+    for queue, count in zip(names, counts, strict=True):
+        if count and (info := (yield from look(store, queue, id))):
+            found.append(info)
+    return found
+
+
+def tasks(
+    store: Store, queue: str, state: TaskState, group: str | None, type: str | None, start: int, size: int
+) -> Steps[Page[TaskInfo]]:
+    found: dict[str, TaskInfo] = {}
+    position, end = start, start + (size if type is None else max(size, MOST_SEARCHED))
+    while True:
+        look, want = min(STEP, end - position), size - len(found)
+        request = given(state=state.value, group=group, type=type, start=position, look=look, want=want)
+        now_ms, total, seen, descriptions = yield from store.call(_LIST, store.queue_key(queue), request)
+        for description in descriptions:
+            if (info := read_info(store, queue, now_ms, description)) and info.state is state:
+                found[info.id] = info
+        position += seen
+        if position >= min(total, end) or len(found) == size:
+            return Page(list(found.values()), total, position if position < total else None)

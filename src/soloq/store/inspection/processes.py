@@ -1,0 +1,123 @@
+"""What workers, schedulers and Redis itself say about themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from soloq.snapshots import (
+    ClusterNode,
+    Page,
+    QueueLocation,
+    ScheduleEntry,
+    ScheduleEvent,
+    ServerInfo,
+    WorkerInfo,
+)
+from soloq.store import Store, messages
+from soloq.store.cluster import slot_of
+from soloq.store.inspection import now, read_each, text
+from soloq.store.link import accepted
+from soloq.store.steps import Steps
+from soloq.store.topology import read_info
+
+_NEVER = datetime.min.replace(tzinfo=UTC)
+
+
+def _decoded(kind: Any, stored: Iterable[bytes | None]) -> Iterator[Any]:
+    for each in filter(None, stored):
+        with suppress(DecodeError):
+            yield kind.FromString(each)
+
+
+def _moment(timestamp: Any) -> datetime | None:
+    return messages.as_datetime(timestamp.seconds + timestamp.nanos / 1e9)
+
+
+def _of_living(store: Store, index: str, moment: float, verb: str, *arguments: int) -> Steps[list[Any]]:
+    """Read each key that the index names, unless its heartbeat has run out."""
+    (keys,) = yield from read_each(store, [("ZRANGEBYSCORE", store.global_key(index), int(moment), "+inf")])
+    return (yield from read_each(store, [(verb, key, *arguments) for key in keys or ()]))
+
+
+def servers(store: Store) -> Steps[list[ServerInfo]]:
+    moment = yield from now(store)
+    stored = yield from _of_living(store, "servers", moment, "GET")
+    running: dict[str, list[WorkerInfo]] = {}
+    for attempts in (yield from _of_living(store, "workers", moment, "HVALS")):
+        for attempt in _decoded(messages.WorkerInfo, attempts or ()):
+            running.setdefault(attempt.server_id, []).append(
+                WorkerInfo(
+                    task_id=attempt.task_id,
+                    type=attempt.task_type,
+                    payload=attempt.task_payload,
+                    queue=attempt.queue,
+                    started=_moment(attempt.start_time),
+                    deadline=_moment(attempt.deadline),
+                )
+            )
+    found = [
+        ServerInfo(
+            id=server.server_id,
+            host=server.host,
+            pid=server.pid,
+            concurrency=server.concurrency,
+            queues=dict(sorted((queue.key, queue.value) for queue in server.queues)),
+            strict_priority=server.strict_priority,
+            status=server.status,
+            started=_moment(server.start_time),
+            active_workers=sorted(running.get(server.server_id, ()), key=lambda w: w.started or _NEVER),
+        )
+        for server in _decoded(messages.ServerInfo, stored)
+    ]
+    return sorted(found, key=lambda server: (server.host, server.pid, server.id))
+
+
+def schedules(store: Store) -> Steps[list[ScheduleEntry]]:
+    lists = yield from _of_living(store, "schedulers", (yield from now(store)), "LRANGE", 0, -1)
+    entries = [
+        ScheduleEntry(
+            id=entry.id,
+            spec=entry.spec,
+            type=entry.task_type,
+            payload=entry.task_payload,
+            options=list(entry.enqueue_options),
+            next=_moment(entry.next_enqueue_time),
+            prev=_moment(entry.prev_enqueue_time),
+        )
+        for stored in lists
+        for entry in _decoded(messages.SchedulerEntry, stored or ())
+    ]
+    # Several workers may report one schedule. The latest report stands.
+    latest = {e.id: e for e in sorted(entries, key=lambda e: (e.prev or _NEVER, e.next or _NEVER))}
+    return sorted(latest.values(), key=lambda entry: (entry.type, entry.spec, entry.id))
+
+
+def schedule_history(store: Store, entry_id: str, start: int, size: int) -> Steps[Page[ScheduleEvent]]:
+    key, end = store.global_key(f"scheduler_history:{entry_id}"), start + size
+    total, stored = yield from read_each(store, [("ZCARD", key), ("ZREVRANGE", key, start, end - 1)])
+    events = _decoded(messages.SchedulerEnqueueEvent, stored or ())
+    items = [ScheduleEvent(event.task_id, _moment(event.enqueue_time)) for event in events]
+    return Page(items, total or 0, end if end < (total or 0) else None)
+
+
+def redis_info(store: Store) -> Steps[dict[str, dict[str, str]]]:
+    replies = yield from store.link.request_each([("INFO",)])
+    return {repr(node): read_info(accepted(reply)) for node, (reply,) in replies.items()}
+
+
+def locations(store: Store, queues: Sequence[str]) -> Steps[list[QueueLocation]]:
+    if not store.link.topology.sharded:
+        return []
+    ranges = accepted((yield from store.link.request("", [("CLUSTER", "SLOTS")]))[0])
+    found = []
+    for queue in queues:
+        slot = slot_of(store.queue_key(queue))
+        holders = [node for first, last, *nodes in ranges if first <= slot <= last for node in nodes]
+        nodes = [ClusterNode(text(id), f"{text(host or b'')}:{port}") for host, port, id, *_ in holders]
+        found.append(QueueLocation(queue, slot, nodes))
+    return found

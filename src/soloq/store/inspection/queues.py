@@ -1,0 +1,103 @@
+"""Figures about queues, and pausing them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+
+from soloq.snapshots import DailyStats, DedupCount, GroupInfo, QueueInfo
+from soloq.store import Store
+from soloq.store.enqueue import list_queue
+from soloq.store.inspection import LISTED_STATES, SCAN_STEP, call_each, now, number, read_each, text
+from soloq.store.script import Script
+from soloq.store.steps import Steps
+from soloq.store.upkeep import queue_names
+
+_STATS = Script("inspect/stats", writes=False)
+_PAUSE = Script("inspect/pause")
+# Redis may serve a whole pipeline before any other client.
+_QUEUES_AT_ONCE = 100
+_QUEUES_SAMPLED_AT_ONCE = 20
+
+
+def names(store: Store) -> Steps[list[str]]:
+    return [name for name in dict.fromkeys((yield from queue_names(store))) if name.strip()]
+
+
+def stats(store: Store, queues: Sequence[str], *, memory: bool) -> Steps[list[QueueInfo]]:
+    rows, at_once = [], _QUEUES_SAMPLED_AT_ONCE if memory else _QUEUES_AT_ONCE
+    for start in range(0, len(queues), at_once):
+        rows += yield from call_each(store, _STATS, queues[start : start + at_once], {"memory": memory})
+    infos = []
+    for queue, row in zip(queues, rows, strict=True):
+        now_ms, paused, counts, group_count, aggregating, held, parked, latency_ms, size, counters = row
+        if aggregating is None:
+            aggregating = sum(group.size for group in (yield from groups(store, queue)))
+        processed, failed, processed_total, failed_total = map(number, counters)
+        infos.append(
+            QueueInfo(
+                queue=queue,
+                paused=bool(paused),
+                size=sum(counts) + aggregating,
+                **dict(zip(map(str, LISTED_STATES), counts, strict=True)),
+                aggregating=aggregating,
+                groups=group_count,
+                keys_held=held,
+                waiting_for_key=parked,
+                latency=max(latency_ms, 0) / 1000,
+                memory_usage=size,
+                processed=processed,
+                failed=failed,
+                processed_total=processed_total,
+                failed_total=failed_total,
+                timestamp=datetime.fromtimestamp(now_ms / 1000, UTC),
+            )
+        )
+    return infos
+
+
+def history(store: Store, queues: Sequence[str], days: int) -> Steps[dict[str, list[DailyStats]]]:
+    today = datetime.fromtimestamp((yield from now(store)), UTC).date()
+    dates = [today - timedelta(days=back) for back in range(days)]
+    counters = [f"{counter}:{date}" for date in dates for counter in ("processed", "failed")]
+    bases = map(store.queue_key, queues)
+    rows = yield from store.scatter([("MGET", *[base + counter for counter in counters]) for base in bases])
+    return {
+        queue: [
+            DailyStats(queue, date, number(processed), number(failed))
+            for date, processed, failed in zip(dates, row[::2], row[1::2], strict=True)
+        ]
+        for queue, row in zip(queues, rows, strict=True)
+    }
+
+
+def groups(store: Store, queue: str) -> Steps[list[GroupInfo]]:
+    index, members = store.queue_key(queue, "groups"), store.queue_key(queue, "g:").encode()
+    sizes: dict[bytes, int] = {}
+    cursor = None
+    while cursor != b"0":
+        (page,) = yield from read_each(store, [("SSCAN", index, cursor or 0, "COUNT", SCAN_STEP)])
+        cursor, found = page or (b"0", [])
+        counts = yield from read_each(store, [("ZCARD", members + group) for group in found])
+        sizes.update(zip(found, counts, strict=True))
+    return [GroupInfo(text(group), size or 0) for group, size in sorted(sizes.items())]
+
+
+def deduplicated(store: Store, queues: Sequence[str]) -> Steps[list[DedupCount]]:
+    rows = yield from read_each(store, [("HGETALL", store.queue_key(q, "deduplicated")) for q in queues])
+    counts = []
+    for queue, row in zip(queues, rows, strict=True):
+        by_type: dict[str, Counter[str]] = {}
+        for field, count in zip((row or [])[::2], (row or [])[1::2], strict=True):
+            what, _, type = text(field).partition(":")
+            by_type.setdefault(type, Counter())[what] += number(count)
+        counts += [DedupCount(queue, t, n["refused"], n["replaced"]) for t, n in sorted(by_type.items())]
+    return counts
+
+
+def set_paused(store: Store, queue: str, paused: bool) -> Steps[bool]:
+    if paused:
+        # A queue may be paused before its first task, and must then be there to be seen and resumed.
+        yield from list_queue(store, queue)
+    return bool((yield from store.call(_PAUSE, store.queue_key(queue), {"paused": paused})))

@@ -1,0 +1,68 @@
+"""Remove a queue and all that belongs to it."""
+
+from __future__ import annotations
+
+from soloq.errors import QueueNotEmptyError
+from soloq.info import TaskState
+from soloq.snapshots import OnProgress
+from soloq.store import STEP, Store
+from soloq.store.enqueue import list_queue, registry_of
+from soloq.store.inspection import actions, given, has_tasks, own_keys, queues, scan_keys
+from soloq.store.script import Script
+from soloq.store.steps import Steps
+
+_REMOVE = Script("inspect/remove")
+# Scheduled tasks go first, since followers are among them, and the forwarder moves tasks down this list.
+_ORDER = [TaskState(s) for s in ("scheduled", "retry", "aggregating", "pending", "archived", "completed")]
+_ROUNDS = 3
+
+
+def remove(store: Store, queue: str, *, force: bool, progress: OnProgress | None) -> Steps[int]:
+    """Returns how many tasks went with it."""
+    deleted = 0
+
+    def on_step(seen: int, _: int) -> None:
+        if progress:
+            progress(min(deleted + seen, total), total)
+
+    for _ in range(_ROUNDS):
+        (info,) = yield from queues.stats(store, [queue], memory=False)
+        sets = yield from store.command("EXISTS", store.queue_key(queue, "aggregation_sets"))
+        if not force and info.size > info.completed:
+            raise QueueNotEmptyError(
+                f"queue {queue!r} still has tasks ({info.size - info.completed:,}). Force the removal to "
+                "delete them with it."
+            )
+        if info.active or sets:
+            raise QueueNotEmptyError(
+                f"queue {queue!r} has tasks that are running or being aggregated. Pause it, then cancel "
+                f"them or let them end.{f' {deleted:,} other tasks were deleted.' if deleted else ''}"
+            )
+        total = deleted + info.size
+        for state in _ORDER if force else [TaskState.COMPLETED]:
+            deleted += (yield from actions.on_state(store, queue, "delete", state, progress=on_step)).done
+        if (yield from _sweep(store, queue)):
+            return deleted
+    raise QueueNotEmptyError(
+        f"{deleted:,} tasks of queue {queue!r} were deleted, but more keep arriving. Stop its producers."
+    )
+
+
+def _sweep(store: Store, queue: str) -> Steps[bool]:
+    """Delete what is left, and unlist the queue. Stops, and returns False, once the queue has a task."""
+    base, names, cursor = store.queue_key(queue), (yield from queues.names(store)), None
+    while cursor != 0:
+        cursor, keys = yield from scan_keys(store, queue, "*", cursor or 0, STEP)
+        if keys and not (yield from store.call(_REMOVE, base, {}, own_keys(store, queue, keys, names))):
+            return False
+    registry = registry_of(store)
+    if not (yield from store.call(_REMOVE, base, given(registry=registry, queue=queue))):
+        return False
+    if registry is None:
+        yield from store.command("SREM", store.global_key("queues"), queue)
+        # With the marker gone, the next enqueue lists the queue. One that came just before did not.
+        yield from store.command("DEL", base + "listed")
+        if (yield from has_tasks(store, queue)):
+            yield from list_queue(store, queue)
+            return False
+    return True

@@ -1,0 +1,47 @@
+--#include inspect/actions
+--#include lib/once
+-- request: {action, name, go_channel, left (how many followers may still be cancelled)}.
+
+local name = request.name
+local lock = Q .. 'unique:' .. name
+local on_key = {}
+
+-- Returns {whether anything was freed}, or {0, holder, its state} if a live task's promise rests on the key.
+function on_key.free()
+  local record, state, mended = holding(name)
+  if record then return { 0, record.holder, state } end
+  local was_cooling = cooling_of(name) ~= nil
+  call('DEL', Q .. 'cooling:' .. name)
+  return { (call('DEL', lock) == 1 or was_cooling or mended) and 1 or 0 }
+end
+
+-- Followers go first, or the holder's end would start one. Returns {cancelled, followers left}.
+function on_key.cancel()
+  local record, cancelled = holding(name), 0
+  local function cancel(id)
+    local task = load_task(id)
+    if task and (task.name == name or task.lock == lock) and not act('cancel', task) then
+      cancelled = cancelled + 1
+    end
+  end
+  local line = Q .. 'line:' .. name
+  local left = request.left or call('ZCARD', line)
+  for _, id in ipairs(left > 0 and call('ZRANGE', line, 0, math.min(left, STEP) - 1) or {}) do
+    if work_left <= 0 then break end
+    cancel(id)
+    -- Go's tools may have removed the task and left its place.
+    if call('ZSCORE', line, id) then release(id, name, false) end
+    left = left - 1
+  end
+  if left > 0 and call('EXISTS', line) == 1 then return { cancelled, left } end
+  local holder = record and record.holder or call('GET', lock)
+  if holder then cancel(holder) end
+  return { cancelled, 0 }
+end
+
+ignore_maxmemory()
+return once(function()
+  local reply = on_key[request.action]()
+  close_actions()
+  return reply
+end)

@@ -1,0 +1,107 @@
+--#include inspect/actions
+--#include lib/once
+-- One step of an action on every task of a state. request: {action, state, group, type, parked (only those that
+-- wait for a key), unparked (only the others), token (of the whole action)}. ARGV[2] is the last cursor.
+-- Returns {the cursor or false at the end, looked at, done, then {id, reason...} for each that was refused}.
+--
+-- Tasks come and go between steps, so the cursor holds no bare position: `anchor` is the last task that was
+-- passed over. `last` is where the state ended at the start, and `left` ends a chase after producers.
+
+local state, group = request.state, request.group
+local key = key_of(state, group)
+local GONE = '\0gone'
+local reply = { false, 0, 0 }
+
+-- Returns whether the id stays in its place.
+local function visit(id, take_out)
+  reply[2] = reply[2] + 1
+  spend(0.2)
+  if request.type and not has_type(id, request.type) then return true end
+  local hash = TASK .. id
+  local exists = try('HEXISTS', hash, 'msg')
+  if exists == 1 then call('HSETNX', hash, 'state', state) end
+  local task = exists and load_task(id)
+  if not task or task.state ~= state or (group and (task.group or group) ~= group) then
+    take_out({ id = id, state = state, group = group })
+    return false
+  end
+  if group and not task.group then task.group = group end
+  if request.action == 'run' then
+    -- A task that fails again at once must not be run twice.
+    if call('HGET', hash, 'run_by') == request.token then return true end
+    call('HSET', hash, 'run_by', request.token)
+  end
+  local refused = act(request.action, task, take_out)
+  if refused then append(reply, { id, unpack(refused, 1, 3) }) else reply[3] = reply[3] + 1 end
+  return refused ~= nil
+end
+
+local function offset_in_list(cursor)
+  local anchor, offset = cursor.anchor, cursor.offset
+  if not anchor then return 0 end
+  for _, reach in ipairs({ 1, NEAR, 10 * NEAR }) do
+    local start = math.max(0, offset - reach)
+    for index, id in ipairs(ids_of(state, nil, start, reach + math.floor(reach / 10))) do
+      if id == anchor then return start + index end
+    end
+    if try('HGET', TASK .. anchor, 'state') ~= state then break end
+  end
+  cursor.anchor = nil
+  return 0
+end
+
+local function remove_from_list(offset, positions, depth)
+  if #positions == 0 then return end
+  if positions[#positions] == #positions and offset == 0 then return call('LTRIM', key, 0, -#positions - 1) end
+  -- A list has no removal by position, but one search can take all that were marked.
+  for _, position in ipairs(positions) do call('LSET', key, whole(-offset - position), GONE) end
+  call('LREM', key, depth == offset and -#positions or #positions, GONE)
+end
+
+local function step_through_list(cursor)
+  cursor.last = cursor.last or call('LINDEX', key, 0)
+  local offset, positions, ended = offset_in_list(cursor), {}, false
+  local depth = math.min(offset, count_of(state) - offset)
+  local ids = ids_of(state, nil, offset, STEP)
+  cursor.offset = offset
+  for position, id in ipairs(ids) do
+    if work_left <= 0 or ended then break end
+    local function mark()
+      append(positions, position)
+      spend(depth / 500000)
+    end
+    if visit(id, mark) then cursor.anchor, cursor.offset = id, cursor.offset + 1 end
+    ended = id == cursor.last
+  end
+  remove_from_list(offset, positions, depth)
+  return ended or #ids == 0
+end
+
+local function step_through_set(cursor)
+  cursor.last = cursor.last or call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]
+  cursor.score = cursor.score or (request.parked and PARKED_SCORE or '-inf')
+  local anchored = cursor.anchor and call('ZSCORE', key, cursor.anchor) == cursor.score
+  local start = anchored and call('ZRANK', key, cursor.anchor) + 1 or call('ZCOUNT', key, '-inf', '(' .. cursor.score)
+  local found = call('ZRANGE', key, whole(start), whole(start + STEP - 1), 'WITHSCORES')
+  for index = 1, #found, 2 do
+    local id, score = found[index], found[index + 1]
+    if tonumber(score) > tonumber(cursor.last) then return true end
+    if request.unparked and tonumber(score) >= tonumber(PARKED_SCORE) then return true end
+    if work_left <= 0 then return false end
+    cursor.score = score
+    if visit(id, unlist_task) then cursor.anchor = id end
+  end
+  return #found < 2 * STEP
+end
+
+ignore_maxmemory()
+return once(function()
+  local count = count_of(state, group)
+  if count == 0 then return reply end
+  local cursor = ARGV[2] and cmsgpack.unpack(ARGV[2]) or { left = 2 * count + STEP }
+  local ended = (IS_LIST[state] and step_through_list or step_through_set)(cursor)
+  cursor.left = cursor.left - reply[2]
+  reply[1] = not ended and cursor.left > 0 and cmsgpack.pack(cursor)
+  close_actions()
+  return reply
+end)

@@ -1,0 +1,10 @@
+--#include lib/once
+-- request: {paused}. Returns whether that is a change.
+
+ignore_maxmemory()
+return once(function()
+  if request.paused then return call('SETNX', Q .. 'paused', whole(now_s)) end
+  local was_paused = call('DEL', Q .. 'paused')
+  publish('events', 'look')
+  return was_paused
+end)

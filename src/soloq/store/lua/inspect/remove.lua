@@ -1,0 +1,22 @@
+--#include inspect/lib
+-- Deletes the keys ARGV[2...] of a queue that has no task, which makes them leftovers whatever they hold.
+-- request: {registry, queue}, to take the queue off the list in the same step. Returns whether it was empty.
+
+-- Other expiring keys stay, since they are what makes a resent call, or a schedule's tick, happen once.
+local EXPIRING = { unique = true, cooling = true, alias = true, processed = true, failed = true }
+
+for _, state in ipairs(STATES) do
+  if count_of(state) > 0 then return 0 end
+end
+if call('EXISTS', Q .. 'aggregation_sets') == 1 then return 0 end
+for _, group in ipairs(try('SRANDMEMBER', Q .. 'groups', STEP) or {}) do
+  if count_of('aggregating', group) > 0 then return 0 end
+end
+
+for index = 2, #ARGV do
+  local key = ARGV[index]
+  if EXPIRING[string.match(key, '^%l*', #Q + 1)] or call('PTTL', key) == -1 then call('UNLINK', key) end
+end
+if request.registry then call('SREM', request.registry, request.queue) end
+publish('events', 'look')
+return 1
