@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from soloq import encoding, values
 from soloq.app.arguments import UnfitPayloadError
+from soloq.app.limits import AppliedLimit
 from soloq.errors import UsageError
 from soloq.task import Task
 from soloq.values import Duration
@@ -25,7 +26,7 @@ class Route:
     """A typed route reads only `.payload` of what it is given, and its result is always JSON."""
     queue: str = "default"
     retry_delay: RetryDelay | None = None
-    limit: Any = None
+    limit: AppliedLimit | None = None
 
 
 def is_async(function: Callable[..., Any]) -> bool:

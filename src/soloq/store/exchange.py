@@ -19,8 +19,9 @@ class Ending(msgspec.Struct, omit_defaults=True, gc=False):
     """How an attempt ended: see lua/lib/settle.lua. `delay` is in milliseconds."""
 
     kind: Literal[
-        "complete", "revoke", "cancel", "retry", "archive", "snooze", "requeue", "unhandled", "unreadable"
-    ]
+        "complete", "revoke", "cancel", "retry", "archive", "snooze", "requeue", "unhandled", "unreadable",
+        "limited",
+    ]  # fmt: skip
     delay: int | None = None
     error: str | None = None
     traceback: str | None = None

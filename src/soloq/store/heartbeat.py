@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from soloq.errors import StoreFullError
 from soloq.store import Store
 from soloq.store.messages import ServerInfo, WorkerInfo, timestamp_fields
 from soloq.store.script import Script
@@ -68,10 +70,12 @@ class Heartbeat:
             _HEARTBEAT, server_key + ":", request, [server.SerializeToString(), *blobs]
         )
         now = now_ms // 1000
-        yield from self._store.scatter(
-            [("ZREMRANGEBYSCORE", index, "-inf", f"({now}") for index in keys]
-            + [("ZADD", index, now + _KEPT_SECONDS, key) for index, key in keys.items()]
-        )
+        # A full Redis needs its workers more than a list of them.
+        with suppress(StoreFullError):
+            yield from self._store.scatter(
+                [("ZREMRANGEBYSCORE", index, "-inf", f"({now}") for index in keys]
+                + [("ZADD", index, now + _KEPT_SECONDS, key) for index, key in keys.items()]
+            )
 
     def clear(self) -> Steps[None]:
         keys = self._keys()

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from soloq import values
 from soloq.app import App
 from soloq.app.arguments import UnfitPayloadError
+from soloq.app.limits import AtLimit
 from soloq.errors import (
     HandlerNotFoundError,
     LeaseExpiredError,
@@ -92,6 +93,8 @@ def _after_stop(app: App, attempt: Attempt, stop: Stop, raised: BaseException | 
 
 
 def _after_error(app: App, attempt: Attempt, error: BaseException) -> Ending:
+    if type(error) is AtLimit:
+        return Ending("limited", delay=milliseconds(error.seconds))
     if _find(error, RevokeTask):
         return Ending("revoke")
     if snooze := _find(error, Snooze):

@@ -73,7 +73,7 @@ end
 local function open_message(id)
   local msg = call('HGET', TASK .. id, 'msg') or ''
   local fields, values = split_message(msg)
-  if fields then return fields, values end
+  if fields and values[TYPE] then return fields, values end
   return split_message(set_aside(id, msg))
 end
 

@@ -1,6 +1,7 @@
 --#include lib/counters
 --#include lib/exit
 --#include lib/lease
+--#include lib/limited
 -- Ending attempts. An ending is a table of: kind; delay, error, traceback, spends_retry, retention,
 -- progress, and result (an index into ARGV).
 
@@ -19,7 +20,7 @@ local function fail_for_good(task, ending)
 end
 
 -- Each returns true if it archived the task.
-local endings = { archive = fail_for_good }
+local endings = { archive = fail_for_good, limited = wait_for_limit }
 
 function endings.complete(task, ending)
   local hash = TASK .. task.id
