@@ -35,10 +35,13 @@ if TYPE_CHECKING:
     from soloq.app import App
     from soloq.app.context import TaskContext, current
     from soloq.app.function import TaskFunction
+    from soloq.app.limits import Limit
     from soloq.client import Client
     from soloq.handle import TaskHandle
     from soloq.info import Outcome, Progress, TaskInfo, TaskState
+    from soloq.inspector import Inspector
     from soloq.options import TaskOptions
+    from soloq.snapshots import BulkResult, KeyInfo, Page, QueueInfo
     from soloq.task import Task
     from soloq.unique import Unique
     from soloq.worker.endings import asynq_back_off
@@ -47,9 +50,15 @@ if TYPE_CHECKING:
 # Each is imported on first use, so that a program pays only for the parts that it needs.
 _HOMES = {
     "App": "app",
+    "BulkResult": "snapshots",
     "Client": "client",
+    "Inspector": "inspector",
+    "KeyInfo": "snapshots",
+    "Limit": "app.limits",
     "Outcome": "info",
+    "Page": "snapshots",
     "Progress": "info",
+    "QueueInfo": "snapshots",
     "Task": "task",
     "TaskContext": "app.context",
     "TaskFunction": "app.function",
@@ -64,12 +73,13 @@ _HOMES = {
 }
 
 __all__ = [
-    "App", "Client", "ConflictError", "DuplicateTaskError", "HandlerNotFoundError", "LeaseExpiredError",
-    "Outcome", "OutcomeUnknownError", "PayloadError", "Progress", "QueueNotEmptyError", "QueueNotFoundError",
-    "ResultTimeoutError", "RevokeTask", "SkipRetry", "Snooze", "SoloqError", "StoreError", "StoreFullError",
-    "StoreUnavailableError", "Task", "TaskCancelledError", "TaskContext", "TaskFailedError", "TaskFunction",
-    "TaskHandle", "TaskIDConflictError", "TaskInfo", "TaskNotFoundError", "TaskOptions", "TaskState",
-    "TaskStateError", "TaskTimeoutError", "Unique", "UsageError", "Worker", "asynq_back_off", "current",
+    "App", "BulkResult", "Client", "ConflictError", "DuplicateTaskError", "HandlerNotFoundError", "Inspector",
+    "KeyInfo", "LeaseExpiredError", "Limit", "Outcome", "OutcomeUnknownError", "Page", "PayloadError",
+    "Progress", "QueueInfo", "QueueNotEmptyError", "QueueNotFoundError", "ResultTimeoutError", "RevokeTask",
+    "SkipRetry", "Snooze", "SoloqError", "StoreError", "StoreFullError", "StoreUnavailableError", "Task",
+    "TaskCancelledError", "TaskContext", "TaskFailedError", "TaskFunction", "TaskHandle",
+    "TaskIDConflictError", "TaskInfo", "TaskNotFoundError", "TaskOptions", "TaskState", "TaskStateError",
+    "TaskTimeoutError", "Unique", "UsageError", "Worker", "asynq_back_off", "current",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import quote
 from weakref import WeakSet
 
 import msgspec
@@ -49,7 +50,7 @@ class Store:
     def session(self) -> Session:
         if self._session is None:
             with self._opening:
-                self._session = self._session or Session(self._settings)
+                self._session = self._session or self._open()
         return self._session
 
     @property
@@ -72,16 +73,32 @@ class Store:
             await self._session.async_driver().close()
             self._session.close()
 
+    def url(self) -> str:
+        """The URL that leads another program to the same keys. It may hold a password."""
+        url, prefix = self._settings.url or os.environ.get("SOLOQ_URL", ""), self._settings.prefix
+        return f"{url}{'&' if '?' in url else '?'}prefix={quote(prefix)}" if prefix else url
+
     @contextmanager
-    def redirected(self, url: str, prefix: str | None = None) -> Iterator[None]:
-        """Point this store, and so everything that was made from it, somewhere else for a while."""
-        before = self._settings, self._session
-        self._settings, self._session = self._settings._replace(url=url, prefix=prefix), None
+    def redirected(self, url: str) -> Iterator[None]:
+        """For a while, `url` stands in for this store's URL and SOLOQ_URL, in every store of the process."""
+        replaced = {self._settings.url, None}
+        _redirections.append((replaced, url))
+        sessions = {store: store._session for store in _stores if store._settings.url in replaced}
+        for store in sessions:
+            store._session = None
         try:
             yield
         finally:
-            self.close()
-            self._settings, self._session = before
+            _redirections.pop()
+            for store in [store for store in _stores if store._settings.url in replaced]:
+                store.close()
+                store._session = sessions.get(store)
+
+    def _open(self) -> Session:
+        for replaced, url in reversed(_redirections):
+            if self._settings.url in replaced:
+                return Session(Settings(url, timeout=self._settings.timeout))
+        return Session(self._settings)
 
     def global_key(self, name: str) -> str:
         return f"{self.session.prefix}:{name}"
@@ -162,6 +179,7 @@ class Store:
 
 
 _stores: WeakSet[Store] = WeakSet()
+_redirections: list[tuple[set[str | None], str]] = []
 # Collecting a parent's connections in the child would disturb the parent's sockets and event loops.
 _inherited: list[Session | None] = []
 

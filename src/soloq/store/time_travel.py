@@ -1,4 +1,4 @@
-"""Move a store's clock forward, for tests."""
+"""For tests: move a store's clock forward, and wipe it. Both look at every key of the server."""
 
 from __future__ import annotations
 
@@ -9,21 +9,25 @@ from soloq.store.link import accepted
 from soloq.store.steps import Steps
 
 
+def _keys(store: Store, pattern: str) -> Steps[list[str]]:
+    prefix = re.sub(r"[\\*?\[\]]", r"\\\g<0>", store.session.prefix)
+    found = yield from store.link.request_each([("KEYS", f"{prefix}:{pattern}")])
+    return [key.decode() for (reply,) in found.values() for key in accepted(reply)]
+
+
 def advance(store: Store, seconds: float) -> Steps[None]:
     """Also brings forward the expiry of timed locks and cooling keys, which Redis counts in real time."""
-    session = store.session
-    prefix = re.sub(r"[\\*?\[\]]", r"\\\g<0>", session.prefix)
-    for kind in ("unique", "cooling"):
-        found = yield from session.link.request_each([("KEYS", f"{prefix}:{{*}}:{kind}:*")])
-        keys = [key.decode() for (reply,) in found.values() for key in accepted(reply)]
-        left = yield from store.scatter([("PTTL", key) for key in keys])
-        yield from store.scatter(
-            [
-                ("PEXPIRE", key, ms - round(seconds * 1000))
-                for key, ms in zip(keys, left, strict=True)
-                if ms > 0
-            ]
-        )
-    session.clock.offset_us += round(seconds * 1e6)
-    for listener in list(session.clock.listeners):
+    keys = (yield from _keys(store, "{*}:unique:*")) + (yield from _keys(store, "{*}:cooling:*"))
+    left = yield from store.scatter([("PTTL", key) for key in keys])
+    skipped = round(seconds * 1000)
+    yield from store.scatter(
+        [("PEXPIRE", key, ms - skipped) for key, ms in zip(keys, left, strict=True) if ms > 0]
+    )
+    clock = store.session.clock
+    clock.offset_us += round(seconds * 1e6)
+    for listener in list(clock.listeners):
         listener()
+
+
+def erase(store: Store) -> Steps[None]:
+    yield from store.scatter([("DEL", key) for key in (yield from _keys(store, "*"))])

@@ -1,0 +1,10 @@
+"""Try `python manage.py migrate --run-syncdb`, then `python manage.py soloq worker`."""
+
+import os
+import sys
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "mysite.settings")
+    execute_from_command_line(sys.argv)

@@ -1,0 +1,1 @@
+"""Integrations with other libraries. Each needs the extra of its name."""

@@ -1,0 +1,48 @@
+"""An enqueue that is checked now, and sent once a database transaction has committed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from soloq import values
+from soloq.app.function import Enqueuer
+from soloq.client import Client
+from soloq.errors import StoreError, UsageError
+from soloq.task import Task
+
+
+class Deferred(NamedTuple):
+    client: Client
+    task: Task
+
+
+def defer(target: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Deferred:
+    """What `target.enqueue(*args, **kwargs)` would send. Bad input raises here, inside the transaction."""
+    if isinstance(target, Enqueuer):
+        client, task = target.definition.client, target.task(*args, **kwargs)
+    elif isinstance(target, Client) and len(args) == 1 and isinstance(args[0], Task):
+        client, task = target, args[0].using(**kwargs)
+    else:
+        raise UsageError(
+            "enqueue_on_commit takes a task function and its arguments, or a Client and a Task, "
+            f"not {values.brief(target)}"
+        )
+    client.check(task)
+    return Deferred(client, task)
+
+
+def by_client(deferred: Sequence[Deferred]) -> list[tuple[Client, list[Task]]]:
+    """For `enqueue_many`, where a duplicate is an outcome and never raises."""
+    return [(client, [d.task for d in run]) for client, run in groupby(deferred, lambda d: d.client)]
+
+
+@contextmanager
+def after_the_commit() -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        error.add_note("The database transaction is committed; only its tasks are affected.")
+        raise

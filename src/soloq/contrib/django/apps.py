@@ -1,0 +1,6 @@
+from django.apps import AppConfig
+
+
+class SoloqConfig(AppConfig):
+    name = "soloq.contrib.django"
+    label = "soloq"

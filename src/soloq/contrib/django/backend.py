@@ -1,0 +1,125 @@
+"""The backend for django.tasks."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.core.exceptions import ImproperlyConfigured
+from django.tasks import DEFAULT_TASK_BACKEND_ALIAS, TaskResult, TaskResultStatus, task_backends
+from django.tasks import Task as DjangoTask
+from django.tasks.backends.base import BaseTaskBackend
+from django.tasks.exceptions import TaskResultDoesNotExist
+from django.tasks.signals import task_enqueued
+from django.utils import timezone
+
+from soloq import values
+from soloq.app import App
+from soloq.contrib.django import running
+from soloq.contrib.django.calls import TYPE_PREFIX, find_task, signature_of
+from soloq.contrib.django.results import Record, stored_result, task_result
+from soloq.errors import UsageError
+from soloq.handle import TaskHandle
+from soloq.info import Outcome
+from soloq.options import Options
+from soloq.store import tasks, upkeep
+from soloq.store.steps import Steps
+from soloq.task import Task
+
+# Django's contract has results, and no retries: a task that raises has failed.
+_DJANGO_DEFAULTS = Options(retention=86400, max_retry=0)
+
+# Django makes a backend for each thread, and they all share one app.
+_apps: list[tuple[str, Mapping[str, Any], App]] = []
+_making_app = threading.Lock()
+
+
+class Backend(BaseTaskBackend):
+    """Its OPTIONS are the arguments of `soloq.App`."""
+
+    supports_defer = True
+    supports_async_task = True
+    supports_get_result = True
+
+    def __init__(self, alias: str, params: Mapping[str, Any]) -> None:
+        super().__init__(alias, params)
+        try:
+            with _making_app:
+                self.app = self._shared_app()
+            self._defaults = _DJANGO_DEFAULTS.updated(self.options.get("defaults") or {})
+        except UsageError as error:
+            raise ImproperlyConfigured(f"TASKS[{alias!r}]['OPTIONS']: {error}") from error
+
+    def _shared_app(self) -> App:
+        for alias, options, app in _apps:
+            if (alias, options) == (self.alias, self.options):
+                return app
+        known = inspect.signature(App).parameters
+        for option in self.options.keys() - known:
+            raise UsageError(f"unknown option {option!r}. {values.spelling_hint(option, known)}")
+        app = App(**self.options)
+        app.handler(TYPE_PREFIX + "*")(partial(running.run, type(self), app.client))
+        _apps.append((self.alias, self.options, app))
+        return app
+
+    def validate_task(self, task: DjangoTask) -> None:
+        super().validate_task(task)
+        # Known by name, a coroutine runs on the worker's event loop and needs no thread.
+        name = TYPE_PREFIX + task.module_path
+        if inspect.iscoroutinefunction(task.func):
+            with _making_app:
+                if name not in self.app.routes.patterns():
+                    self.app.handler(name)(partial(running.arun, type(self), self.app.client))
+
+    def prepare(self, task: DjangoTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Task:
+        self.validate_task(task)
+        options = self._defaults.updated({**getattr(task, "options", {}), "queue": task.queue_name})
+        if (at := task.run_after) is not None:
+            options = options.updated({"at": at if timezone.is_aware(at) else timezone.make_aware(at)})
+        return signature_of(task).task(args, kwargs, options)
+
+    def announce(self, task: DjangoTask, prepared: Task, handle: TaskHandle[Any]) -> TaskResult:
+        result = task_result(task, handle.id, prepared, TaskResultStatus.READY, Record())
+        if handle.outcome in (Outcome.CREATED, Outcome.REPLACED):
+            task_enqueued.send(type(self), task_result=result)
+        return result
+
+    def enqueue(self, task: DjangoTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TaskResult:
+        prepared = self.prepare(task, args, kwargs)
+        return self.announce(task, prepared, self.app.client.enqueue(prepared))
+
+    async def aenqueue(self, task: DjangoTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TaskResult:
+        prepared = self.prepare(task, args, kwargs)
+        handle = await self.app.client.aenqueue(prepared)
+        # Receivers of Django's signals may use the database.
+        return await sync_to_async(self.announce)(task, prepared, handle)
+
+    def get_result(self, result_id: str) -> TaskResult:
+        return self.app.client.store.run(self._find(result_id))
+
+    async def aget_result(self, result_id: str) -> TaskResult:
+        return await self.app.client.store.arun(self._find(result_id))
+
+    def _find(self, result_id: str) -> Steps[TaskResult]:
+        store = self.app.client.store
+        for queue in sorted(self.queues) or (yield from upkeep.queue_names(store)):
+            info = yield from tasks.look(store, queue, str(result_id).encode(errors="replace").decode())
+            if info is not None and info.type.startswith(TYPE_PREFIX):
+                return stored_result(find_task(info.type).using(backend=self.alias, queue_name=queue), info)
+        raise TaskResultDoesNotExist(result_id)
+
+
+def get_backend(alias: str) -> Backend:
+    backend = task_backends[alias]
+    if not isinstance(backend, Backend):
+        raise ImproperlyConfigured(f"set TASKS[{alias!r}]['BACKEND'] to 'soloq.contrib.django.Backend'")
+    return backend
+
+
+def get_app(alias: str = DEFAULT_TASK_BACKEND_ALIAS) -> App:
+    """The app behind a backend: for soloq's own task functions, schedules, hooks and test kit."""
+    return get_backend(alias).app

@@ -1,0 +1,84 @@
+"""What Django's TaskResult tells, kept as the soloq task's result."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from django.conf import settings
+from django.tasks import Task as DjangoTask
+from django.tasks import TaskResult, TaskResultStatus
+from django.tasks.base import TaskError
+from django.utils import timezone
+
+from soloq.contrib.django.calls import signature_of, spelling_of
+from soloq.errors import SoloqError
+from soloq.info import TaskInfo, TaskState
+from soloq.task import Task
+
+_STATUSES = {
+    TaskState.ACTIVE: TaskResultStatus.RUNNING,
+    TaskState.COMPLETED: TaskResultStatus.SUCCESSFUL,
+    TaskState.ARCHIVED: TaskResultStatus.FAILED,
+}
+
+
+class Record(msgspec.Struct):
+    started_at: datetime | None = None
+    last_attempted_at: datetime | None = None
+    finished_at: datetime | None = None
+    worker_ids: list[str] = []
+    errors: list[tuple[str, str]] = []
+    return_value: Any = None
+
+
+def record_of(info: TaskInfo) -> Record:
+    try:
+        return msgspec.json.decode(info.result or b"{}", type=Record)
+    except msgspec.DecodeError:
+        # The task has written a result of its own, which its end will replace.
+        return Record()
+
+
+def class_path(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _local(moment: datetime | None) -> datetime | None:
+    if moment is None or settings.USE_TZ or timezone.is_naive(moment):
+        return moment
+    return timezone.make_naive(moment)  # type: ignore[no-any-return]
+
+
+def task_result(
+    task: DjangoTask, id: str, stored: Task | TaskInfo, status: TaskResultStatus, record: Record
+) -> TaskResult:
+    spelling = spelling_of(stored.headers)
+    args, kwargs = signature_of(task).arguments(stored.payload, spelling)
+    finished = status in (TaskResultStatus.SUCCESSFUL, TaskResultStatus.FAILED)
+    result = TaskResult(
+        task=task,
+        id=id,
+        status=status,
+        enqueued_at=spelling.enqueued_at,
+        started_at=record.started_at,
+        finished_at=_local(record.finished_at) if finished else None,
+        last_attempted_at=record.last_attempted_at,
+        args=args,
+        kwargs=kwargs,
+        backend=task.backend,
+        errors=[TaskError(exception_class_path=path, traceback=text) for path, text in record.errors],
+        worker_ids=list(record.worker_ids),
+    )
+    object.__setattr__(result, "_return_value", record.return_value)
+    return result
+
+
+def stored_result(task: DjangoTask, info: TaskInfo) -> TaskResult:
+    record = record_of(info)
+    if info.state is TaskState.ARCHIVED and not record.errors:
+        # A crash, a timeout or a cancel gave the task no chance to record its end.
+        record.errors = [(class_path(SoloqError), info.traceback or info.last_error or "archived by hand")]
+        record.finished_at = info.last_failed_at
+    return task_result(task, info.id, info, _STATUSES.get(info.state, TaskResultStatus.READY), record)

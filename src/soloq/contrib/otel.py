@@ -1,0 +1,102 @@
+"""OpenTelemetry spans for enqueues and attempts, named by the messaging conventions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.metadata import version
+from weakref import WeakSet
+
+from opentelemetry import context, propagate, trace
+from opentelemetry.trace import Link, Span, SpanKind, StatusCode, Tracer, TracerProvider
+from opentelemetry.util.types import AttributeValue
+
+from soloq.app import App
+from soloq.app.context import current
+from soloq.client import Batch, Client
+from soloq.errors import RevokeTask, Snooze
+from soloq.task import Task
+
+
+def instrument(target: App | Client, tracer_provider: TracerProvider | None = None) -> None:
+    """Trace a client's enqueues, or an app's enqueues and attempts. A second call changes nothing."""
+    client = target.client if isinstance(target, App) else target
+    tracer = trace.get_tracer("soloq", version("soloq"), tracer_provider)
+    if not any(getattr(interceptor, "func", None) is _sending for interceptor in client.interceptors):
+        client.interceptors.append(partial(_sending, tracer))
+    if isinstance(target, App) and target not in _traced_apps:
+        _traced_apps.add(target)
+        target.middleware(partial(_processing, tracer))
+
+
+_traced_apps: WeakSet[App] = WeakSet()
+
+
+@contextmanager
+def _span(
+    tracer: Tracer, operation: str, queue: str | None, kind: SpanKind, links: list[Link] | None = None
+) -> Iterator[Span]:
+    attributes: dict[str, AttributeValue] = {
+        "messaging.system": "soloq",
+        "messaging.operation.name": operation,
+        "messaging.operation.type": operation,
+    }
+    if queue is not None:
+        attributes["messaging.destination.name"] = queue
+    name = operation if queue is None else f"{operation} {queue}"
+    with tracer.start_as_current_span(
+        name, None, kind, attributes, links, record_exception=False, set_status_on_exception=False
+    ) as span:
+        try:
+            yield span
+        except (Snooze, RevokeTask):
+            raise
+        except BaseException as error:
+            span.record_exception(error)
+            span.set_attribute("error.type", type(error).__qualname__)
+            span.set_status(StatusCode.ERROR, type(error).__qualname__)
+            raise
+
+
+def _describe(span: Span, task: Task, id: str) -> None:
+    span.set_attributes(
+        {
+            "messaging.message.id": id,
+            "messaging.message.body.size": len(task.payload),
+            "soloq.task.type": task.type,
+        }
+    )
+
+
+@contextmanager
+def _sending(tracer: Tracer, batch: Batch) -> Iterator[None]:
+    queues = {task.options.queue for task in batch.tasks}
+    with _span(tracer, "send", queues.pop() if len(queues) == 1 else None, SpanKind.PRODUCER) as span:
+        carrier: dict[str, str] = {}
+        propagate.inject(carrier)
+        if carrier:
+            # A context that the caller put into the headers stands.
+            batch.tasks = [task.using(headers={**carrier, **task.headers}) for task in batch.tasks]
+        if len(batch.tasks) > 1:
+            span.set_attribute("messaging.batch.message_count", len(batch.tasks))
+        yield
+        if len(batch.handles) == 1:
+            _describe(span, batch.tasks[0], batch.handles[0].id)
+            span.set_attribute("soloq.outcome", batch.handles[0].outcome.value)
+
+
+def _processing(tracer: Tracer, task: Task) -> Iterator[None]:
+    attempt = current()
+    sent_in = propagate.extract(task.headers)
+    sender = trace.get_current_span(sent_in).get_span_context()
+    token = context.attach(sent_in)
+    try:
+        with _span(
+            tracer, "process", attempt.queue, SpanKind.CONSUMER, [Link(sender)] * sender.is_valid
+        ) as span:
+            _describe(span, task, attempt.id)
+            span.set_attribute("soloq.task.retried", attempt.retried)
+            yield
+    finally:
+        context.detach(token)

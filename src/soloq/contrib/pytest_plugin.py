@@ -1,0 +1,40 @@
+"""The fixture `soloq_queue`. Every pytest run loads this module, so it imports soloq's parts late."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from soloq.app import App
+    from soloq.testing import IsolatedQueue
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("soloq_app", "the App that the fixture soloq_queue isolates, as package.module:name")
+
+
+@pytest.fixture
+def soloq_app(pytestconfig: pytest.Config) -> App:
+    """The app to isolate. Override this fixture, or set `soloq_app` in pytest's configuration."""
+    target = pytestconfig.getini("soloq_app")
+    if not target:
+        pytest.fail(
+            'soloq_queue needs your App: set soloq_app = "package.module:app" in the pytest configuration, '
+            "or define a fixture soloq_app that returns it",
+            pytrace=False,
+        )
+    app: App = resolve_name(target)
+    return app
+
+
+@pytest.fixture
+def soloq_queue(soloq_app: App) -> Iterator[IsolatedQueue]:
+    """The app, pointed at an empty private store for this test."""
+    from soloq.testing import isolated
+
+    with isolated(soloq_app) as queue:
+        yield queue

@@ -1,0 +1,6 @@
+"""Test an app's tasks against a real, private Redis, with no worker and no waiting."""
+
+from soloq.testing.isolation import isolated
+from soloq.testing.queue import Call, IsolatedQueue
+
+__all__ = ["Call", "IsolatedQueue", "isolated"]

@@ -1,0 +1,47 @@
+"""Point an app at a private store for a while."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+from soloq import values
+from soloq.app import App
+from soloq.errors import UsageError
+from soloq.store import time_travel
+from soloq.store.local import throwaway_server
+from soloq.testing.queue import RUN_LIFESPAN, IsolatedQueue
+
+
+@cache
+def _server_url() -> str:
+    """One server for all of a process's tests, each of which has a prefix of its own."""
+    server = ExitStack()
+    atexit.register(server.close)
+    # A forked child must not stop its parent's server as it exits.
+    os.register_at_fork(after_in_child=lambda: atexit.unregister(server.close))
+    return server.enter_context(throwaway_server())
+
+
+@contextmanager
+def isolated(app: App, *, state: Any = RUN_LIFESPAN) -> Iterator[IsolatedQueue]:
+    """Within the block the app uses an empty private store, which needs a Redis or Valkey server on PATH.
+
+    So do other clients and inspectors with the app's URL, and anything that reads SOLOQ_URL.
+    With `state=`, handlers see that as `current().state`, and the app's lifespan is not run.
+    """
+    if not isinstance(app, App):
+        raise UsageError(f"isolated needs an App, not {values.brief(app)}")
+    url = f"{_server_url()}?prefix=test-{secrets.token_hex(8)}"
+    store = app.client.store
+    with store.redirected(url), patch.dict(os.environ, SOLOQ_URL=url):
+        try:
+            yield IsolatedQueue(app, state)
+        finally:
+            store.run(time_travel.erase(store))

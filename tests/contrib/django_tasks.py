@@ -1,0 +1,37 @@
+"""Django insists that tasks stand at the top of a module."""
+
+from django.tasks import task
+
+from soloq import Unique
+from soloq.contrib.django import with_options
+
+NOT_JSON = object()
+
+
+@task
+def echo(first, second=2, /, third=3, *rest, marker=NOT_JSON, **named):
+    return [first, second, third, rest, marker is NOT_JSON, named]
+
+
+@task(queue_name="mail")
+async def double(n):
+    return 2 * n
+
+
+@task(takes_context=True)
+def fail_until(context, attempt):
+    if context.attempt < attempt:
+        raise KeyError(f"attempt {context.attempt}")
+    return context.task_result.id
+
+
+@with_options(unique=True)
+@task
+def reindex(user_id, reason="edit"):
+    return reason
+
+
+@with_options(unique=Unique.latest(key=lambda user_id: f"user {user_id}"))
+@task
+def sync(user_id, version):
+    return version

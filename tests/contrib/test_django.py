@@ -1,0 +1,231 @@
+"""The backend for django.tasks, against Django itself."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from datetime import timedelta
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from soloq import DuplicateTaskError, HandlerNotFoundError, Task, Unique, UsageError
+from soloq.testing import isolated
+
+if sys.version_info < (3, 12):
+    pytest.skip("django.tasks needs Python 3.12", allow_module_level=True)
+
+import django
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.db import transaction
+from django.tasks import TaskResultStatus, default_task_backend, signals, task_backends
+from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
+from django.test import override_settings
+from django.utils import timezone
+
+from soloq.contrib.django import enqueue_on_commit, get_app, with_options
+
+BACKEND = "soloq.contrib.django.Backend"
+SQLITE = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
+
+
+@pytest.fixture(scope="module")
+def tasks():
+    if not settings.configured:
+        settings.configure(
+            TASKS={"default": {"BACKEND": BACKEND, "QUEUES": ["default", "mail"]}},
+            DATABASES={"default": SQLITE, "other": dict(SQLITE)},
+        )
+        django.setup()
+    return import_module("tests.contrib.django_tasks")
+
+
+@pytest.fixture
+def q(tasks):
+    with isolated(get_app()) as q:
+        yield q
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs"),
+    [([1], {}), ([1, 5], {"third": 3}), ([1, 2, 3, 4, 5], {"marker": 0, "extra": {"b": [1]}})],
+)
+def test_a_result_goes_from_ready_to_successful_and_keeps_its_call(tasks, q, args, kwargs):
+    result = tasks.echo.enqueue(*args, **kwargs)
+    assert (result.status, result.attempts, result.started_at) == (TaskResultStatus.READY, 0, None)
+    q.drain()
+    result.refresh()
+    assert (result.status, result.attempts, result.errors) == (TaskResultStatus.SUCCESSFUL, 1, [])
+    expected = tasks.echo.call(*args, **kwargs)
+    assert result.return_value == [*expected[:3], list(expected[3]), *expected[4:]]
+    assert result.enqueued_at <= result.started_at == result.last_attempted_at <= result.finished_at
+    fetched = tasks.echo.get_result(result.id)
+    assert (fetched.args, fetched.kwargs, fetched.backend) == (args, kwargs, "default")
+
+
+def test_the_async_interface(tasks, q):
+    async def main():
+        result = await tasks.double.aenqueue(21)
+        await q.adrain()
+        await result.arefresh()
+        return result.return_value, (await tasks.double.aget_result(result.id)).task.queue_name
+
+    assert asyncio.run(main()) == (42, "mail")
+
+
+def test_run_after_defers_a_task(tasks, q):
+    tasks.double.using(run_after=timezone.now() + timedelta(hours=1)).enqueue(1)
+    assert q.drain() == 0
+    q.advance(3601)
+    assert q.drain() == 1
+
+
+def test_a_task_that_raises_has_failed(tasks, q):
+    result = tasks.fail_until.enqueue(2)
+    q.drain(raises=False)
+    result.refresh()
+    assert result.status == TaskResultStatus.FAILED
+    (error,) = result.errors
+    assert error.exception_class is KeyError
+    assert "attempt 1" in error.traceback
+
+
+def test_retries_count_attempts_and_keep_each_error_and_signals_tell_of_them(tasks, q):
+    heard = []
+
+    def receiver(signal, task_result, **_):
+        heard.append(task_result.status)
+
+    for signal in signals.task_enqueued, signals.task_started, signals.task_finished:
+        signal.connect(receiver)
+    result = with_options(max_retry=5)(tasks.fail_until).enqueue(3)
+    while q.drain(raises=False):
+        q.advance(3600)
+    result.refresh()
+    assert (result.return_value, result.attempts, len(result.errors)) == (result.id, 3, 2)
+    assert heard == ["READY", "RUNNING", "RUNNING", "RUNNING", "SUCCESSFUL"]
+
+
+def test_a_task_that_never_got_to_record_its_end_still_shows_why_it_failed(tasks, q):
+    result = tasks.echo.enqueue(1)
+    get_app().client.handle(result.id).cancel()
+    result.refresh()
+    assert (result.status, result.errors[0].traceback) == (TaskResultStatus.FAILED, "soloq: task cancelled")
+
+
+def test_uniqueness_sees_through_the_spelling_of_a_call(tasks, q):
+    first = tasks.reindex.enqueue(7)
+    with pytest.raises(DuplicateTaskError):
+        tasks.reindex.using(queue_name="default").enqueue(reason="edit", user_id=7)
+    assert with_options(if_duplicate="return")(tasks.reindex).enqueue(7, "edit").id == first.id
+
+    results = [tasks.sync.enqueue(7, version) for version in range(3)]
+    assert q.drain() == 2
+    results[0].refresh()
+    assert results[0].return_value == 2
+
+
+def test_bad_input_is_refused_with_nothing_stored(tasks, q):
+    with pytest.raises(TypeError, match="do not fit"):
+        tasks.double.enqueue(timezone.now())
+    with pytest.raises(TypeError, match="missing"):
+        tasks.double.enqueue()
+    with pytest.raises(InvalidTask, match="priority"):
+        tasks.double.using(priority=1)
+    with pytest.raises(UsageError, match="Did you mean 'user_id'"):
+        with_options(unique=Unique(by="userid"))(tasks.reindex)
+    with pytest.raises(UsageError, match="queue_name"):
+        with_options(queue="mail")
+    with pytest.raises(TaskResultDoesNotExist):
+        default_task_backend.get_result("unknown")
+    assert q.enqueued() == []
+    with pytest.raises(TaskResultMismatch):
+        tasks.echo.get_result(tasks.double.enqueue(1).id)
+
+
+def test_a_misspelt_setting_is_named(tasks):
+    with override_settings(TASKS={"default": {"BACKEND": BACKEND, "OPTIONS": {"ulr": "local"}}}):  # noqa: SIM117
+        with pytest.raises(ImproperlyConfigured, match="Did you mean 'url'"):
+            task_backends["default"]
+
+
+@pytest.mark.parametrize("type", ["os.getcwd", "nowhere.task", "tests.contrib.django_tasks.reindex"])
+def test_an_unknown_task_or_argument_is_put_back(q, type):
+    handle = get_app().client.enqueue(Task.json(f"django:{type}", {"user_id": 1, "new": 1}))
+    with pytest.raises(HandlerNotFoundError):
+        q.drain()
+    assert (handle.info().state, handle.info().retried) == ("retry", 0)
+
+
+def test_enqueue_on_commit_follows_transactions_and_savepoints_and_drops_duplicates(tasks, q):
+    with suppress(KeyError), transaction.atomic():
+        enqueue_on_commit(tasks.reindex, 1)
+        raise KeyError
+    with transaction.atomic():
+        enqueue_on_commit(tasks.reindex, 2)
+        enqueue_on_commit(tasks.reindex, 2)
+        with suppress(KeyError), transaction.atomic():
+            enqueue_on_commit(tasks.reindex, 3)
+            raise KeyError
+        enqueue_on_commit(get_app().client, Task.json("raw", {"user_id": 4}))
+        assert q.enqueued() == []
+    with transaction.atomic("other"):
+        enqueue_on_commit.using("other")(tasks.reindex, 5)
+        enqueue_on_commit(tasks.reindex, 1)
+    assert [call.arguments["user_id"] for call in q.enqueued()] == [2, 4, 1, 5]
+
+
+def test_options_and_enqueue_on_commit_work_on_djangos_own_backends(tasks):
+    with override_settings(TASKS={"default": {"BACKEND": "django.tasks.backends.dummy.DummyBackend"}}):
+        with transaction.atomic():
+            enqueue_on_commit(tasks.reindex, 1)
+        assert [result.args for result in task_backends["default"].results] == [[1]]
+
+
+CONNECTIONS = """
+from django.db import connection
+from django.db.backends.signals import connection_created
+
+opened = []
+connection_created.connect(lambda **_: opened.append(1), weak=False)
+
+@task
+def use_database():
+    Note.objects.count()
+    return len(opened)
+"""
+
+
+def test_the_example_site_runs_under_manage_py_with_a_fresh_connection_for_each_task(tmp_path, url):
+    site = shutil.copytree(Path(__file__).parents[2] / "examples" / "django_site", tmp_path / "site")
+    with open(site / "notes" / "tasks.py", "a") as tasks_file:
+        tasks_file.write(CONNECTIONS)
+
+    def manage(*words):
+        command = [sys.executable, site / "manage.py", *words]
+        run = subprocess.run(command, cwd=tmp_path, env=os.environ | {"SOLOQ_URL": url}, capture_output=True)
+        assert run.returncode == 0, run.stderr.decode()
+        return run.stdout.decode()
+
+    def shell(code):
+        return manage(
+            "shell", "-v0", "-c", f"from notes.tasks import *; from notes.editing import *; {code}"
+        ).split()
+
+    manage("migrate", "--run-syncdb")
+    ids = shell(
+        "save_note(1, 'one'); save_note(1, 'one two three');"
+        "print(*[t.enqueue().id for t in (use_database, use_database, count_notes)])"
+    )
+    assert "search" in manage("soloq", "stats")
+    manage("soloq", "worker", "--burst", "--concurrency", "1", "--settings", "mysite.settings")
+    words, first, second, notes = shell(
+        f"results = map(count_notes.get_backend().get_result, {ids});"
+        "print(Note.objects.get().words, *[result.return_value for result in results])"
+    )
+    assert (words, notes) == ("3", "1")
+    assert int(second) > int(first)

@@ -1,0 +1,208 @@
+"""soloq.testing, and its pytest fixture."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import threading
+from contextlib import asynccontextmanager
+
+import pytest
+
+from soloq import (
+    App,
+    Client,
+    DuplicateTaskError,
+    HandlerNotFoundError,
+    Snooze,
+    Task,
+    Unique,
+    UsageError,
+    current,
+)
+from soloq.testing import isolated
+
+
+@pytest.fixture
+def q(app):
+    with isolated(app) as q:
+        yield q
+
+
+def test_nothing_reaches_the_real_store_and_it_is_used_again_afterwards(app, url, redis):
+    earlier = Client(url)
+    app.client.ping()
+    with isolated(app) as q:
+        for client in app.client, earlier, Client(url), Client():
+            client.enqueue(Task("mail"))
+        assert len(q.enqueued("mail")) == 4
+        assert redis.keys() == []
+    assert "SOLOQ_URL" not in os.environ
+    earlier.enqueue(Task("mail"))
+    assert redis.llen("asynq:{default}:pending") == 1
+
+
+def test_each_isolation_starts_empty_and_at_the_real_time(app):
+    with isolated(app) as q:
+        due = app.client.enqueue(Task("mail"), task_id="one", delay=60).info().next_process_at
+        q.advance(86400)
+    with isolated(app) as q:
+        assert q.enqueued() == []
+        again = app.client.enqueue(Task("mail"), task_id="one", delay=60).info().next_process_at
+    assert (again - due).total_seconds() < 3600
+
+
+def test_enqueued_lists_the_waiting_calls_of_a_function(app, q):
+    @app.task
+    def reindex(user_id: int, reason: str = "edit") -> None: ...
+
+    reindex.using(delay=30).enqueue(0)
+    for user_id in range(1, 100):
+        reindex.enqueue(user_id)
+    app.client.enqueue(Task("raw", b"\xff"), queue="other", group="batch")
+
+    assert [call.arguments["user_id"] for call in q.enqueued(reindex)] == [*range(1, 100), 0]
+    assert q.enqueued(reindex)[0].arguments == {"user_id": 1, "reason": "edit"}
+    assert [(call.arguments, call.info.queue) for call in q.enqueued("raw")] == [(b"\xff", "other")]
+
+
+def test_drain_runs_what_is_due_and_what_that_enqueues_on_the_callers_thread(app, q):
+    ran = []
+
+    @app.middleware
+    async def passing(task, call_next):
+        return await call_next(task)
+
+    @app.task(queue="later")
+    async def second() -> None:
+        ran.append(("second", threading.current_thread()))
+
+    @app.task(delay=30)
+    def first() -> None:
+        # No loop is running, which an ORM insists on.
+        asyncio.run(asyncio.sleep(0))
+        ran.append(("first", threading.current_thread()))
+        second.enqueue()
+
+    first.enqueue()
+    q.advance(20)
+    assert q.drain() == 0
+    q.advance(10.1)
+    assert q.drain() == 2
+    assert ran == [("first", threading.current_thread()), ("second", threading.current_thread())]
+
+
+def test_drain_raises_the_handlers_error_after_settling_it(app, q):
+    heard = []
+    app.on_error(lambda task, error: heard.append("error"))
+    app.on_archive(lambda task, error: heard.append("archive"))
+
+    @app.task(max_retry=1)
+    def broken() -> None:
+        raise KeyError("gone")
+
+    handle = broken.enqueue()
+    with pytest.raises(KeyError, match="gone"):
+        q.drain()
+    assert handle.info().state == "retry"
+    q.advance(60)
+    assert q.drain(raises=False) == 1
+    assert (handle.info().state, heard) == ("archived", ["error", "error", "archive"])
+
+
+def test_drain_raises_for_a_type_with_no_handler(app, q):
+    app.client.enqueue(Task("unheard of"))
+    with pytest.raises(HandlerNotFoundError):
+        q.drain()
+
+
+def test_drain_ends_a_task_that_loops_for_ever(app, q):
+    @app.task
+    def restless() -> None:
+        raise Snooze(0)
+
+    restless.enqueue()
+    with pytest.raises(UsageError, match="still due after 5 runs"):
+        q.drain(limit=5)
+
+
+def test_adrain_runs_in_the_callers_loop(app, q):
+    loops = []
+
+    @app.task(retention=60)
+    async def double(n: int) -> int:
+        loops.append(asyncio.get_running_loop())
+        return 2 * n
+
+    async def main():
+        handle = await double.aenqueue(21)
+        with pytest.raises(UsageError, match="adrain"):
+            q.drain()
+        assert await q.adrain() == 1
+        assert loops == [asyncio.get_running_loop()]
+        return await handle.aresult(timeout=0)
+
+    assert asyncio.run(main()) == 42
+
+
+@pytest.mark.parametrize("unique", [300, Unique.once_per(300)])
+def test_periods_of_uniqueness_follow_the_moved_clock(app, q, unique):
+    @app.task(unique=unique)
+    def charge(order: int) -> None: ...
+
+    charge.enqueue(1)
+    if isinstance(unique, Unique):
+        q.drain()
+    q.advance(200)
+    with pytest.raises(DuplicateTaskError):
+        charge.enqueue(1)
+    q.advance(101)
+    assert charge.enqueue(1).outcome == "created"
+
+
+def test_the_lifespan_runs_around_a_drain_unless_a_state_is_given(url):
+    events = []
+
+    @asynccontextmanager
+    async def lifespan(app):
+        yield "real"
+        events.append("closed")
+
+    app = App(url, lifespan=lifespan)
+    look = app.task(name="look")(lambda: events.append(current().state))
+    for options in {}, {"state": "stand-in"}:
+        with isolated(app, **options) as q:
+            look.enqueue()
+            q.drain()
+    assert events == ["real", "closed", "stand-in"]
+
+
+def test_schedules_and_groups_follow_the_moved_clock(app, q):
+    ran = []
+    app.handler("*")(lambda task: ran.append((task.type, task.payload)))
+    app.schedule("@every 1h", Task("tick"))
+    app.aggregator(grace=10)(lambda group, tasks: Task("digest", b"".join(task.payload for task in tasks)))
+    for letter in b"a", b"b":
+        app.client.enqueue(Task("line", letter), group="news")
+
+    assert q.drain() == 0
+    q.advance(3600)
+    q.drain()
+
+    assert sorted(ran) == [("digest", b"ab"), ("tick", b"")]
+
+
+def test_the_fixture_isolates_the_app_that_the_configuration_names(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\nsoloq_app = jobs:app\npythonpath = .\n")
+    (tmp_path / "jobs.py").write_text(
+        "import soloq\napp = soloq.App()\n@app.task(unique=True)\ndef reindex(n: int): ...\n"
+    )
+    (tmp_path / "test_jobs.py").write_text(
+        "import pytest\nfrom jobs import reindex\n"
+        "@pytest.mark.parametrize('again', range(3))\n"
+        "def test_it(soloq_queue, again):\n"
+        "    reindex.enqueue(1)\n"
+        "    assert [call.arguments for call in soloq_queue.enqueued(reindex)] == [{'n': 1}]\n"
+    )
+    run = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
+    assert "3 passed" in run.stdout, run.stdout + run.stderr

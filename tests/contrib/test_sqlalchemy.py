@@ -1,0 +1,160 @@
+"""enqueue_on_commit, against SQLAlchemy and SQLite."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+from sqlalchemy import create_engine, text
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scoped_session, sessionmaker
+
+from soloq import App, PayloadError, StoreUnavailableError, Task, UsageError
+from soloq.contrib.sqlalchemy import enqueue_on_commit
+from tests.support.workers import Hand
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Order(Base):
+    __tablename__ = "orders"
+    id: Mapped[int] = mapped_column(primary_key=True)
+
+
+@pytest.fixture
+def engine(tmp_path):
+    engine = create_engine(f"sqlite:///{tmp_path}/shop.db")
+    Base.metadata.create_all(engine)
+    yield engine
+    engine.dispose()
+
+
+@pytest.fixture
+def session(engine):
+    with Session(engine) as session:
+        yield session
+
+
+@pytest.fixture
+def ship(app):
+    @app.task(unique=True)
+    def ship(order: int) -> None: ...
+
+    return ship
+
+
+@pytest.fixture
+def shipped(ship):
+    hand = Hand(ship.definition.client.store)
+    return lambda: [
+        ship.definition.read_arguments(attempt.message.payload)["order"] for attempt in hand.claim()
+    ]
+
+
+def test_tasks_go_out_in_order_at_the_commit_and_only_once(session, ship, shipped):
+    session.add(Order(id=1))
+    enqueue_on_commit(session, ship, 1)
+    session.flush()
+    enqueue_on_commit(session, ship, order=2)
+    assert shipped() == []
+    session.commit()
+    assert shipped() == [1, 2]
+    session.commit()
+    assert shipped() == []
+
+
+@pytest.mark.parametrize("ending", [Session.rollback, Session.close])
+def test_an_abandoned_transaction_leaves_no_task_and_no_lock(session, ship, redis, ending):
+    enqueue_on_commit(session, ship, 1)
+    ending(session)
+    session.commit()
+    assert redis.keys() == []
+
+
+def test_a_commit_that_fails_enqueues_nothing(session, ship, redis):
+    session.execute(text("insert into orders values (1)"))
+    session.add(Order(id=1))
+    enqueue_on_commit(session, ship, 1)
+    with pytest.raises(IntegrityError):
+        session.commit()
+    session.rollback()
+    session.commit()
+    assert redis.keys() == []
+
+
+def test_a_savepoint_takes_its_tasks_with_it(session, ship, shipped):
+    with session.begin():
+        enqueue_on_commit(session, ship, 1)
+        with session.begin_nested():
+            enqueue_on_commit(session, ship, 2)
+        with suppress(KeyError), session.begin_nested():
+            enqueue_on_commit(session, ship, 3)
+            with session.begin_nested():
+                enqueue_on_commit(session, ship, 4)
+            raise KeyError
+        assert shipped() == []
+        session.begin_nested()
+        enqueue_on_commit(session, ship, 5)
+    assert shipped() == [1, 2, 5]
+
+
+def test_a_released_savepoint_falls_with_its_transaction(session, ship, redis):
+    with session.begin_nested():
+        enqueue_on_commit(session, ship, 1)
+    session.rollback()
+    assert redis.keys() == []
+
+
+def test_a_duplicate_does_not_raise_after_the_commit(session, ship, shipped):
+    ship.enqueue(1)
+    for order in 1, 2, 2:
+        enqueue_on_commit(session, ship, order)
+    session.commit()
+    assert shipped() == [1, 2]
+
+
+def test_bad_input_raises_before_the_commit(session, ship, url):
+    with pytest.raises(PayloadError, match="order"):
+        enqueue_on_commit(session, ship, "one")
+    with pytest.raises(PayloadError, match="past the limit"):
+        enqueue_on_commit(session, App(url, max_payload=1).client, Task("raw", b"long"))
+    with pytest.raises(UsageError, match="takes a task function"):
+        enqueue_on_commit(session, print)
+    with pytest.raises(UsageError, match="Session"):
+        enqueue_on_commit(None, ship, 1)
+
+
+def test_a_scoped_session_and_a_raw_task(engine, client):
+    session = scoped_session(sessionmaker(engine))
+    enqueue_on_commit(session, client, Task("raw", b"x"), task_id="raw")
+    session.commit()
+    assert client.handle("raw").info().payload == b"x"
+
+
+def test_an_outage_after_the_commit_is_raised_and_leaves_the_session_usable(session, tmp_path):
+    client = App(f"unix://{tmp_path}/none", redis_timeout=0.05).client
+    session.add(Order(id=1))
+    enqueue_on_commit(session, client, Task("raw"))
+    with pytest.raises(StoreUnavailableError, match="transaction is committed"):
+        session.commit()
+    assert session.get(Order, 1) is not None
+
+
+def test_an_async_session(engine, ship, shipped):
+    async def main():
+        async_engine = create_async_engine(engine.url.set(drivername="sqlite+aiosqlite"))
+        async with AsyncSession(async_engine) as session:
+            enqueue_on_commit(session, ship, 1)
+            await session.rollback()
+            async with session.begin():
+                session.add(Order(id=2))
+                enqueue_on_commit(session, ship, 2)
+                savepoint = await session.begin_nested()
+                enqueue_on_commit(session, ship, 3)
+                await savepoint.rollback()
+        await async_engine.dispose()
+
+    asyncio.run(main())
+    assert shipped() == [2]
