@@ -25,12 +25,12 @@ class Process:
             )
 
     def last_words(self) -> str:
-        return self.log.read_text(errors="replace")[-1500:].strip()
+        return self.log.read_text(errors="replace").strip()[-600:]
 
     def finish(self, timeout: float | None = 300) -> str:
         """Waits for a clean exit, and returns the last line printed."""
         if self.popen.wait(timeout):
-            raise BenchError(f"{self.log.stem} exited with {self.popen.returncode}: {self.last_words()}")
+            raise BenchError(f"{self.log.stem} exited with {self.popen.returncode}:\n{self.last_words()}")
         return self.last_words().rpartition("\n")[2]
 
     def until(self, condition: Callable[[], object], what: str, timeout: float = 30) -> None:
@@ -38,7 +38,7 @@ class Process:
         deadline = time.monotonic() + timeout
         while not condition():
             if self.popen.poll() is not None or time.monotonic() > deadline:
-                raise BenchError(f"Gave up waiting for {what}. {self.log.stem} said: {self.last_words()}")
+                raise BenchError(f"Gave up waiting for {what}. {self.log.stem} said:\n{self.last_words()}")
             time.sleep(0.02)
 
     def family(self) -> dict[int, int]:

@@ -54,9 +54,7 @@ class Results:
             except (OSError, ValueError, TypeError) as error:
                 raise BenchError(f"{path} is not the JSON of a benchmark run: {error}") from error
             if results.machine not in ("", part.machine):
-                raise BenchError(
-                    f"{path} was measured on another machine or server, so its figures do not compare."
-                )
+                raise BenchError(f"{path} comes from another machine or server: it does not compare.")
             results.machine, results.date = part.machine, max(results.date, part.date)
             results.versions |= part.versions
         return results

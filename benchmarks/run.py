@@ -54,8 +54,9 @@ def measure(measurement: Measurement, contender: Contender, scale: float, result
                 except Exception as error:
                     cell.error = describe(error)
     except Exception as error:
+        description = describe(error)
         for cell in (unread or cells).values():
-            cell.error = describe(error)
+            cell.error = description
 
 
 def describe(error: Exception) -> str:

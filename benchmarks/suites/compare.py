@@ -99,6 +99,11 @@ NEAR_REDIS = (Times(1 / 1.5, IMPORT_REDIS),)
 COMMANDS = {
     IMPORT_REDIS: ("python", "-c", "import redis"),
     Row("compare.start-import", "`import soloq`", "ms", NEAR_REDIS): ("python", "-c", "import soloq"),
+    Row("compare.start-app", "`from soloq import App`", "ms", NEAR_REDIS): (
+        "python",
+        "-c",
+        "from soloq import App",
+    ),
     Row("compare.start-help", "`soloq --help`", "ms", NEAR_REDIS): ("soloq", "--help"),
 }
 
