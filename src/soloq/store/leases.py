@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from soloq.store import STEP, Store
-from soloq.store.exchange import Held
+from soloq.store.exchange import Ending, Held
 from soloq.store.script import Script
 from soloq.store.steps import Steps
 
@@ -33,19 +33,46 @@ def renew(store: Store, queue: str, worker: str, attempts: Sequence[H]) -> Steps
     return lost, cancelled
 
 
-def by_owner(store: Store, queue: str, worker: str, *, ends: bool) -> Steps[list[tuple[bytes, float]]]:
+class Lease(NamedTuple):
+    queue: str
+    raw_id: bytes
+    token: float
+
+
+def with_leases(store: Store, queues: Sequence[str]) -> Steps[list[str]]:
+    counts = yield from store.scatter([("EXISTS", store.queue_key(queue, "lease")) for queue in queues])
+    return [queue for queue, count in zip(queues, counts, strict=True) if count]
+
+
+def by_owner(
+    store: Store,
+    queue: str,
+    worker: str,
+    *,
+    ends: bool,
+    cause: str | None = None,
+    verdicts: Mapping[bytes, Ending] | None = None,
+) -> Steps[dict[Lease, tuple[float, bool]]]:
     """Renew every lease of a worker that cannot say what it holds, or with `ends`, make them run out.
 
-    Returns the id and token of each attempt.
+    `recover` then applies a task's verdict, or else counts a crash with `cause` as its error.
+    Returns for each attempt how many seconds it has run, and whether it was cancelled.
     """
-    found: dict[bytes, float] = {}
-    cursor = "0"
+    found: dict[Lease, tuple[float, bool]] = {}
+    by_id = {id.decode(errors="replace"): ending for id, ending in (verdicts or {}).items()}
+    request = {"worker": worker, "ends": ends, "cursor": "0", "cause": cause, "verdicts": by_id}
     while True:
-        request = {"worker": worker, "ends": ends, "cursor": cursor}
-        next_cursor, page = yield from store.call(_BY_OWNER, store.queue_key(queue), request)
-        found.update((id, float(token)) for id, token in page)
-        if (cursor := next_cursor.decode()) == "0":
-            return list(found.items())
+        cursor, page = yield from store.call(_BY_OWNER, store.queue_key(queue), request)
+        for id, token, age_ms, cancelled in page:
+            found[Lease(queue, id, float(token))] = age_ms / 1000, bool(cancelled)
+        if cursor == b"0":
+            return found
+        request["cursor"] = cursor.decode()
+
+
+def messages_of(store: Store, held: Sequence[Lease]) -> Steps[list[bytes | None]]:
+    keys = [store.queue_key(lease.queue, f"t:{lease.raw_id.decode(errors='replace')}") for lease in held]
+    return store.scatter([("HGET", key, "msg") for key in keys])
 
 
 class Recovered(NamedTuple):
@@ -55,9 +82,9 @@ class Recovered(NamedTuple):
     """The id and message of each task that had no retry left, or was cancelled."""
 
 
-def recover(store: Store, queue: str) -> Steps[Recovered]:
-    """One step of retrying or archiving the tasks whose leases have run out."""
-    return Recovered(*(yield from store.call(_RECOVER, store.queue_key(queue))))
+def recover(store: Store, queue: str, *, only_ended: bool = False) -> Steps[Recovered]:
+    """One step of retrying or archiving the tasks whose leases have run out, or only were ended."""
+    return Recovered(*(yield from store.call(_RECOVER, store.queue_key(queue), {"only_ended": only_ended})))
 
 
 def report(

@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any
 
 from soloq.app import App
-from soloq.errors import LeaseExpiredError, StoreError
+from soloq.errors import LeaseExpiredError, StoreError, StoreFullError, TaskCancelledError, TaskTimeoutError
 from soloq.store import upkeep
 from soloq.store.heartbeat import Heartbeat, Running
 from soloq.store.steps import Steps
@@ -44,6 +44,15 @@ class Plan:
     max_tasks: int | None
 
 
+def _error_after_recovery(stored: str) -> Exception:
+    """A supervisor's verdict, or a cancel, may have archived the task in place of the crash."""
+    if stored == "soloq: task cancelled":
+        return TaskCancelledError("the task was cancelled")
+    if stored.startswith("TaskTimeoutError: "):
+        return TaskTimeoutError(stored.partition(": ")[2])
+    return LeaseExpiredError(f"the task's worker died or stalled, and it has no retry left ({stored})")
+
+
 class Engine:
     def __init__(
         self, app: App, plan: Plan, state: Any, health: Health, observers: Sequence[Callable[[Attempt], None]]
@@ -52,6 +61,7 @@ class Engine:
         self.plan = plan
         self.store = store = app.client.store
         self.health = health
+        self.loop = asyncio.get_running_loop()
         self.status = "active"
         """Asynq's word for it: active, stopped (quiet) or closed (shutting down)."""
         self.queues = Queues(plan.weights, strict=plan.strict)
@@ -73,13 +83,14 @@ class Engine:
         on_finish = self._observe if observers else exchanger.finish
         self._runner = Runner(app, self._work, on_finish, self._services.gates)
         self._pulse = Pulse(store, plan.id, self.queues, exchanger.held, health, self._beat)
-        self._sweeper = Sweeper(store, self.queues, exchanger, health)
+        self._sweeper = Sweeper(store, self.queues, exchanger, self._pulse, health, self._on_recovered)
         exchanger.start = self._runner.start
         exchanger.on_archived = partial(self._runner.archived, on_done=exchanger.changed.set)
         exchanger.with_pending_since = bool(observers)
-        self._sweeper.renew_leases = lambda: store.arun(self._pulse.renew())
-        self._sweeper.on_cancel = self._pulse.renew_soon
-        self._sweeper.on_recovered = self._on_recovered
+
+    @property
+    def hooks_running(self) -> int:
+        return self._runner.hooks_running
 
     def quiet(self) -> None:
         if self.status == "active":
@@ -87,6 +98,7 @@ class Engine:
         self.exchanger.allowance = float("-inf")
         for task in self._intake.tasks:
             task.cancel()
+        self.exchanger.changed.set()
         self._pulse.beat_soon()
 
     def stop(self) -> None:
@@ -94,11 +106,12 @@ class Engine:
         if self.status != "closed":
             self.status = "closed"
             self.surroundings.stopping = True
-            self.quiet()
-        self.exchanger.changed.set()
+        self.quiet()
 
     async def serve(self, on_started: Callable[[], None]) -> None:
-        await self.store.arun(self._beat([]))
+        # A full Redis needs workers most of all.
+        with suppress(StoreFullError):
+            await self.store.arun(self._beat([]))
         self._pulse.start()
         pulse_ended = asyncio.wrap_future(self._pulse.ended)
         pulse_ended.add_done_callback(self._on_pulse_ended)
@@ -131,12 +144,14 @@ class Engine:
         named, sweeper = self.queues.named, self._sweeper
         heaviest = sorted(named, key=lambda queue: -queue.weight)[:_MOST_WATCHED]
         watched = [] if self.plan.burst else heaviest
+        if self.plan.burst:
+            sweeper.waive_grace()
         cleanup.callback(sweeper.close)
         for queue in named:
             sweeper.listen(queue, ready=queue not in watched)
         cleanup.callback(upkeep.listen_to_go_cancels(self.store, self._on_go_cancel))
         clock = self.store.session.clock
-        on_clock_moved = partial(asyncio.get_running_loop().call_soon_threadsafe, self._on_clock_moved)
+        on_clock_moved = partial(self.loop.call_soon_threadsafe, self._on_clock_moved)
         clock.listeners.add(on_clock_moved)
         cleanup.callback(clock.listeners.discard, on_clock_moved)
         if self.status == "active":
@@ -158,6 +173,7 @@ class Engine:
 
     def _on_clock_moved(self) -> None:
         if self.status == "active":
+            self._sweeper.waive_grace()
             self._sweeper.sweep_soon()
             self._services.on_clock_moved()
             self._intake.spawn(self._do_chores_now())
@@ -175,7 +191,7 @@ class Engine:
                 continue
             if self.plan.max_tasks and exchanger.claimed >= self.plan.max_tasks:
                 return
-            if self.plan.burst and await self._nothing_left():
+            if self.plan.burst and (self.status != "active" or await self._nothing_left()):
                 return
 
     async def _nothing_left(self) -> bool:
@@ -213,7 +229,7 @@ class Engine:
     def _is_drained(self) -> bool:
         exchanger = self.exchanger
         nothing_to_lose = not exchanger.held and self.health.error is not None
-        return (exchanger.is_idle or nothing_to_lose) and not self._runner.hooks_running
+        return (exchanger.is_idle or nothing_to_lose) and not self.hooks_running
 
     def _beat(self, running: list[Running]) -> Steps[None]:
         weights = {queue.name: queue.weight for queue in list(self.queues.by_name.values())}
@@ -232,7 +248,7 @@ class Engine:
     def _on_recovered(self, queue: str, id: bytes, message: bytes) -> None:
         attempt = Attempt(Claim(self.surroundings, queue, time.time(), monotonic()), id, 0, message, None)
         attempt.ended = True
-        attempt.error = LeaseExpiredError("the task's worker died or stalled, and it has no retry left")
+        attempt.error = _error_after_recovery(attempt.message.error_msg)
         log.error("task %r (%r) is archived: %s", attempt.id, attempt.type, attempt.error)
         self.exchanger.on_archived(attempt)
 

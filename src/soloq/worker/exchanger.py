@@ -67,6 +67,7 @@ class Exchanger:
         self._unsettled: deque[Queue] = deque()
         self._senders: list[Sender] = []
         self._lanes = 0
+        self._turns: set[Turn] = set()
         self.held: set[Attempt] = set()
         """Every attempt from its claim until its settlement is confirmed."""
         self.allowance = 0.0
@@ -79,6 +80,16 @@ class Exchanger:
     @property
     def is_idle(self) -> bool:
         return self._free == self._concurrency and not self._lanes
+
+    def finished(self) -> set[Attempt]:
+        """Those that only wait to be settled. Safe from any thread."""
+        lists = [queue.finished for queue in list(self._queues.by_name.values())]
+        lists += [turn.finished for turn in list(self._turns)]
+        return {attempt for attempts in lists for attempt in list(attempts)}
+
+    def queues_in_use(self) -> set[Queue]:
+        by_name = self._queues.by_name
+        return {turn.queue for turn in self._turns} | {by_name[attempt.claim.queue] for attempt in self.held}
 
     def wake(self, queue: Queue) -> None:
         self._queues.mark_ready(queue)
@@ -100,6 +111,7 @@ class Exchanger:
     def _new_turn(self, queue: Queue, finished: list[Attempt], wanted: int) -> Turn:
         wanted = int(min(wanted, self._batch, max(self.allowance, 0)))
         turn = Turn(queue, finished, wanted, self._senders.pop() if self._senders else Sender())
+        self._turns.add(turn)
         self._free -= turn.reserved
         self.allowance -= wanted
         return turn
@@ -195,6 +207,7 @@ class Exchanger:
         self.allowance += turn.wanted - claimed
         self.claimed += claimed
         self._senders.append(turn.sender)
+        self._turns.remove(turn)
         if self._free == self._concurrency:
             self.changed.set()
 

@@ -16,7 +16,8 @@ from time import monotonic, sleep
 from soloq.errors import StoreError
 from soloq.store import Store, leases
 from soloq.store.heartbeat import Running
-from soloq.store.steps import Steps
+from soloq.store.impatient import impatiently
+from soloq.store.steps import Steps, T
 from soloq.worker.attempt import Attempt, Stop
 from soloq.worker.background import Health
 from soloq.worker.queues import Queues
@@ -24,6 +25,7 @@ from soloq.worker.queues import Queues
 log = logging.getLogger("soloq.worker")
 
 RENEW_EVERY = 2.5
+_RETRY_AFTER = 0.5
 _REPORT_SPACING = 0.05
 
 
@@ -86,21 +88,33 @@ class Pulse(threading.Thread):
         else:
             self.ended.set_result(None)
 
-    def _renew_if_due(self) -> None:
-        if monotonic() >= self._renew_at:
-            self._renew_at = monotonic() + RENEW_EVERY
-            self._store.run(self.renew())
+    def _run(self, steps: Steps[T]) -> T:
+        """No duty may wait long for one shard while leases run out on another."""
+        return self._store.run(impatiently(self._store, steps))
 
-    def renew(self) -> Steps[None]:
+    def _renew_if_due(self) -> None:
+        if monotonic() < self._renew_at:
+            return
+        self._renew_at = monotonic() + RENEW_EVERY
         by_queue: dict[str, list[Attempt]] = {}
         for attempt in list(self._held):
             by_queue.setdefault(attempt.claim.queue, []).append(attempt)
         for queue, attempts in by_queue.items():
-            lost, cancelled = yield from leases.renew(self._store, queue, self._worker_id, attempts)
-            for attempt in lost:
-                attempt.tell_to_stop(Stop.LOST)
-            for attempt in cancelled:
-                attempt.tell_to_stop(Stop.CANCEL)
+            try:
+                self._run(self._renew(queue, attempts))
+            except StoreError as error:
+                self._health.failed(error)
+                self._renew_at = min(self._renew_at, monotonic() + _RETRY_AFTER)
+
+    def renew(self, queue: str) -> Steps[None]:
+        return self._renew(queue, [attempt for attempt in list(self._held) if attempt.claim.queue == queue])
+
+    def _renew(self, queue: str, attempts: list[Attempt]) -> Steps[None]:
+        lost, cancelled = yield from leases.renew(self._store, queue, self._worker_id, attempts)
+        for attempt in lost:
+            attempt.tell_to_stop(Stop.LOST)
+        for attempt in cancelled:
+            attempt.tell_to_stop(Stop.CANCEL)
 
     def _beat_if_due(self) -> None:
         if monotonic() < self._beat_at:
@@ -113,13 +127,14 @@ class Pulse(threading.Thread):
             for a in list(self._held)
             if not a.ended
         ]
-        self._store.run(self._beat(running))
+        self._run(self._beat(running))
+        self._health.answered()
 
     def _cover_for_the_loop(self) -> None:
         """A blocked loop may have claims waiting in a socket, which only Redis can name."""
         if not self._loop_answered:
-            for queue in list(self._queues.by_name):
-                self._store.run(leases.by_owner(self._store, queue, self._worker_id, ends=False))
+            for queue in self._run(leases.with_leases(self._store, list(self._queues.by_name))):
+                self._run(leases.by_owner(self._store, queue, self._worker_id, ends=False))
             return
         self._loop_answered = False
         with suppress(RuntimeError):
@@ -139,5 +154,10 @@ class Pulse(threading.Thread):
                     attempt.progress_json,
                     attempt.result,
                 )
-                self._store.run(steps)
+                try:
+                    self._run(steps)
+                except StoreError:
+                    # For the next beat.
+                    self._reporting.add(attempt)
+                    raise
         sleep(_REPORT_SPACING)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
@@ -14,6 +14,7 @@ from soloq.store import Store, leases, upkeep
 from soloq.store.upkeep import QueueEvent
 from soloq.worker.background import Health, wait_for_event
 from soloq.worker.exchanger import Exchanger
+from soloq.worker.pulse import Pulse
 from soloq.worker.queues import Queue, Queues
 
 log = logging.getLogger("soloq.worker")
@@ -23,26 +24,35 @@ _LONGEST_INTERVAL = 5.0
 # After a gap in contact this long, the other workers get time to renew before their tasks are recovered.
 _OUTAGE = 3.0
 _GRACE_AFTER_OUTAGE = 5.0
+# A new worker cannot know whether an outage has just ended.
+_GRACE_AT_START = 3.0
 # A worker that found another had already forwarded steps back by up to this.
 _YIELD_SECONDS = 0.025
 
 
 class Sweeper:
-    renew_leases: Callable[[], Awaitable[None]]
-    on_cancel: Callable[[], None]
-    on_recovered: Callable[[str, bytes, bytes], None]
-
-    def __init__(self, store: Store, queues: Queues, exchanger: Exchanger, health: Health) -> None:
+    def __init__(
+        self,
+        store: Store,
+        queues: Queues,
+        exchanger: Exchanger,
+        pulse: Pulse,
+        health: Health,
+        on_archived: Callable[[str, bytes, bytes], None],
+    ) -> None:
+        """`on_archived` gets the queue, id and message of each task that a recovery archives."""
         self._store = store
         self._queues = queues
         self._exchanger = exchanger
+        self._pulse = pulse
         self._health = health
+        self._on_archived = on_archived
         self._loop = asyncio.get_running_loop()
         self._kick = asyncio.Event()
         self._sweep_at = 0.0
         self._tend_at: dict[Queue, float] = {}
         self._contact_at = monotonic()
-        self._recover_from = 0.0
+        self._recover_from = self._contact_at + _GRACE_AT_START
         self._stop_listening: dict[Queue, Callable[[], None]] = {}
 
     def listen(self, queue: Queue, *, ready: bool) -> None:
@@ -53,13 +63,16 @@ class Sweeper:
         for stop in self._stop_listening.values():
             stop()
 
+    def waive_grace(self) -> None:
+        self._recover_from = 0
+
     def sweep_soon(self) -> None:
         self._sweep_at = 0
         self._kick.set()
 
     def _on_event_elsewhere(self, queue: Queue, event: QueueEvent) -> None:
         if event.kind == "cancel":
-            self.on_cancel()
+            self._pulse.renew_soon()
         else:
             self._loop.call_soon_threadsafe(self._on_event, queue, event)
 
@@ -108,7 +121,7 @@ class Sweeper:
         self._in_contact()
         for name in by_name.keys() & busy:
             self._tend_in(by_name[name], 0)
-        for name in by_name.keys() - busy:
+        for name in by_name.keys() - set(busy):
             if by_name[name].paused:
                 self._queues.mark_idle(by_name[name], paused=False)
 
@@ -116,11 +129,10 @@ class Sweeper:
         new, gone = self._queues.match(await self._store.arun(upkeep.queue_names(self._store)))
         for queue in new:
             self.listen(queue, ready=True)
-        if gone and self._exchanger.is_idle:
-            for queue in gone:
-                self._queues.forget(queue)
-                self._tend_at.pop(queue, None)
-                self._stop_listening.pop(queue)()
+        for queue in set(gone) - self._exchanger.queues_in_use() if gone else ():
+            self._queues.forget(queue)
+            self._tend_at.pop(queue, None)
+            self._stop_listening.pop(queue)()
 
     def _in_contact(self) -> None:
         now = monotonic()
@@ -152,17 +164,18 @@ class Sweeper:
             self._tend_in(queue, report.next_lease_end)
 
     async def _recover(self, queue: Queue) -> None:
-        await self.renew_leases()
+        await self._store.arun(self._pulse.renew(queue.name))
         self._in_contact()
-        if monotonic() < self._recover_from:
-            return
-        recovered = await self._store.arun(leases.recover(self._store, queue.name))
+        grace = self._recover_from - monotonic()
+        recovered = await self._store.arun(leases.recover(self._store, queue.name, only_ended=grace > 0))
+        if grace > 0:
+            self._tend_in(queue, grace)
         if count := recovered.leases - len(recovered.ghosts):
             log.warning("recovered %d tasks in queue %r whose worker had died or stalled", count, queue.name)
         for ghost in recovered.ghosts:
             log.warning("dropped the lease of %r in queue %r: no active task has that id", ghost, queue.name)
         for id, message in recovered.archived:
-            self.on_recovered(queue.name, id, message)
+            self._on_archived(queue.name, id, message)
         if recovered.leases:
             self._exchanger.wake(queue)
             self._tend_in(queue, 0)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -22,6 +20,7 @@ from soloq.worker.attempt import Attempt
 from soloq.worker.background import Health
 from soloq.worker.engine import Engine, Plan
 from soloq.worker.queues import weights_of
+from soloq.worker.signals import handling_signals
 
 log = logging.getLogger("soloq.worker")
 
@@ -63,19 +62,25 @@ class Worker:
         )
         self.observers: list[Callable[[Attempt], None]] = []
         """Each is called on the event loop as an attempt ends. Add them before the worker starts."""
+        self.on_started: Callable[[], None] = lambda: None
+        """Called on the event loop, before the first claim."""
+        self.spent = False
+        """Whether it has returned after `max_tasks` attempts."""
         self.health = Health()
         self.engine: Engine | None = None
         """The working parts, while it serves."""
         self._loop: asyncio.AbstractEventLoop | None = None
         self._started = asyncio.Event()
         self._serving: asyncio.Task[None] | None = None
+        self._checking: asyncio.Task[None] | None = None
         self._orders: list[Callable[[Engine], None]] = []
 
     def run(self) -> None:
         """Serve until stopped. In the main thread TERM and INT stop it, and TSTP quiets it, as in Asynq."""
         import uvloop
 
-        uvloop.run(self._serve_with_signals())
+        with handling_signals(stop=self.stop, quiet=self.quiet):
+            uvloop.run(self.serve())
 
     def stop(self) -> None:
         """Claim no more, and return once running tasks are done or put back. A second call ends the wait."""
@@ -92,19 +97,10 @@ class Worker:
                 self._loop.call_soon_threadsafe(self._follow_orders)
 
     def _follow_orders(self) -> None:
+        if self._checking is not None and Engine.stop in self._orders:
+            self._checking.cancel()
         while self.engine is not None and self._orders:
             self._orders.pop(0)(self.engine)
-
-    async def _serve_with_signals(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            loop = asyncio.get_running_loop()
-            for number, action in (
-                (signal.SIGTERM, self.stop),
-                (signal.SIGINT, self.stop),
-                (signal.SIGTSTP, self.quiet),
-            ):
-                loop.add_signal_handler(number, action)
-        await self.serve()
 
     async def serve(self) -> None:
         """Serve in the running loop until stopped. Cancelling it stops the running tasks at once."""
@@ -113,7 +109,16 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         named = dict.fromkeys(self.app.queues(), 1)
         self.plan.weights = self.plan.weights or named
-        await self._check_server()
+        # A task of its own, so that a stop need not wait for a Redis that is away.
+        self._checking = asyncio.create_task(self._check_server())
+        self._follow_orders()
+        try:
+            await asyncio.wait([self._checking])
+        finally:
+            self._checking.cancel()
+        if self._checking.cancelled():
+            return
+        self._checking.result()
         async with entered(self.app.lifespan, self.app) as state:
             self.engine = engine = Engine(self.app, self.plan, state, self.health, self.observers)
             started = time.monotonic()
@@ -122,6 +127,7 @@ class Worker:
                 await engine.serve(self._on_started)
             finally:
                 self.engine = None
+                self.spent = engine.exchanger.claimed == self.plan.max_tasks
                 log.info("worker stopped after %.0f s", time.monotonic() - started)
 
     def _on_started(self) -> None:
@@ -129,6 +135,7 @@ class Worker:
         log.info(
             "worker serves %s at %s, %d at a time", ", ".join(plan.weights), store.link.name, plan.concurrency
         )
+        self.on_started()
         self._started.set()
 
     async def _check_server(self) -> None:

@@ -1,6 +1,7 @@
 --#include lib/lease
--- One step of a scan that extends, or ends, every lease of one worker. request: {worker, ends, cursor}.
--- Returns the next cursor, and the id and token of each attempt found.
+-- One step of a scan that extends, or ends, every lease of one worker.
+-- request: {worker, ends, cursor, cause, verdicts (an ending for some ids)}.
+-- Returns the next cursor, and for each attempt its id, token, age and whether it was cancelled.
 
 ignore_maxmemory()
 local page = call('ZSCAN', Q .. 'lease', request.cursor, 'COUNT', STEP / 2)
@@ -8,10 +9,15 @@ local prefix, score = request.worker .. ':', lease_score(request.ends and -1 or 
 local found = {}
 for index = 1, #page[2], 2 do
   local id = page[2][index]
-  local owner = is_ours(tonumber(page[2][index + 1])) and call('HGET', TASK .. id, 'owner')
-  if owner and string.sub(owner, 1, #prefix) == prefix then
+  local owner, cancel = unpack(call('HMGET', TASK .. id, 'owner', 'cancel'))
+  if owner and is_ours(tonumber(page[2][index + 1])) and string.sub(owner, 1, #prefix) == prefix then
     call('ZADD', Q .. 'lease', score, id)
-    append(found, { id, string.sub(owner, #prefix + 1) })
+    if request.ends then
+      -- For recover.lua. It names the owner, so that it cannot be taken for a later attempt's.
+      call('HSET', TASK .. id, 'verdict', cmsgpack.pack(owner, request.verdicts[id] or { error = request.cause }))
+    end
+    local token = string.sub(owner, #prefix + 1)
+    append(found, { id, token, now - (token - LEASE_SECONDS) * 1000, cancel and 1 or 0 })
   end
 end
 if request.ends and #found > 0 then publish('events', 'expired') end

@@ -1,6 +1,7 @@
 --#include lib/once
 --#include lib/settle
 -- Ends one step of attempts whose leases have run out. A crash spends a retry, as in Go.
+-- request: {only_ended (leave the leases that no supervisor has ended)}.
 -- Returns how many, the ids that had no active task behind them, and {id, message} for each one archived.
 
 local GO_GRACE_SECONDS = 30
@@ -25,26 +26,45 @@ local function rerun_delay(id)
   return 1000 + chance * 1000 * math.min(2 ^ (crashes + 1), 600)
 end
 
+-- What a supervisor said of the attempt as it ended the lease: a whole ending, or only an error.
+local function verdict_on(id)
+  local owner, stored = unpack(call('HMGET', TASK .. id, 'owner', 'verdict'))
+  if not stored then return end
+  local its_owner, ending = cmsgpack.unpack(stored)
+  return its_owner == owner and ending or nil
+end
+
+local function complete_ending(id, ending)
+  ending.error = ending.error or LEASE_EXPIRED
+  if ending.kind then return ending end
+  local _, values = open_message(id)
+  ending.kind = 'archive'
+  if (values[RETRIED] or 0) < (values[MAX_RETRY] or 0) then
+    ending.kind, ending.spends_retry, ending.delay = 'retry', true, rerun_delay(id)
+  end
+  return ending
+end
+
 ignore_maxmemory()
 return once(function()
-  local ids, ghosts, archived = expired_leases(), {}, {}
+  local ids, count, ghosts, archived = expired_leases(), 0, {}, {}
   -- From the last, since each rerun goes to the front of the queue.
   for index = #ids, 1, -1 do
     local id = ids[index]
-    call('ZREM', Q .. 'lease', id)
-    call('LREM', Q .. 'active', 0, id)
-    local task = load_task(id)
-    if task and task.state == 'active' then
-      local _, values = open_message(id)
-      local ending = { kind = 'archive', error = LEASE_EXPIRED }
-      if (values[RETRIED] or 0) < (values[MAX_RETRY] or 0) then
-        ending.kind, ending.spends_retry, ending.delay = 'retry', true, rerun_delay(id)
+    local verdict = verdict_on(id)
+    if verdict or not request.only_ended then
+      count = count + 1
+      call('ZREM', Q .. 'lease', id)
+      call('LREM', Q .. 'active', 0, id)
+      call('HDEL', TASK .. id, 'verdict')
+      local task = load_task(id)
+      if not task or task.state ~= 'active' then
+        append(ghosts, id)
+      elseif end_attempt(task, complete_ending(id, verdict or {})) then
+        append(archived, { id, call('HGET', TASK .. id, 'msg') })
       end
-      if end_attempt(task, ending) then append(archived, { id, call('HGET', TASK .. id, 'msg') }) end
-    else
-      append(ghosts, id)
     end
   end
   close_settlements()
-  return { #ids, ghosts, archived }
+  return { count, ghosts, archived }
 end)

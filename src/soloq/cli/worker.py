@@ -1,0 +1,149 @@
+"""`soloq worker`."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import re
+import sys
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from soloq import values
+from soloq.cli.common import Exit, failure_of, reporting_errors, url_option
+from soloq.errors import SoloqError, UsageError
+
+if TYPE_CHECKING:
+    from soloq.worker.supervisor.protocol import Config
+
+log = logging.getLogger("soloq.worker")
+
+_ADDRESS = re.compile(r"(?:(?:\[(?P<ip6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.\-]*)):)?(?P<port>\d{1,5})")
+
+
+def _read_address(_: click.Context, __: click.Parameter, given: str | None) -> tuple[str, int] | None:
+    if given is None:
+        return None
+    found = _ADDRESS.fullmatch(given)
+    if found is None or int(found["port"]) > 65535:
+        raise click.BadParameter(f"{given!r} is not HOST:PORT, as in 0.0.0.0:8000")
+    return found["ip6"] or found["host"] or "127.0.0.1", int(found["port"])
+
+
+def _weights(given: tuple[str, ...], *, strict: bool) -> dict[str, int] | None:
+    from soloq.worker.queues import weights_of
+
+    weights: dict[str, int] = {}
+    for text in given:
+        name, _, weight = text.rpartition("=") if "=" in text else (text, "", "1")
+        if not re.fullmatch("[0-9]{1,10}", weight):
+            raise UsageError(f"--queue {text!r} has no whole number after its '='. Write NAME or NAME=WEIGHT")
+        if name in weights:
+            raise UsageError(f"--queue names {name!r} twice: give it once, with a weight")
+        weights[name] = int(weight)
+    weighted = any("=" in text for text in given)
+    return weights_of(weights if weighted else list(weights), strict=strict) if given else None
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("target", metavar="PACKAGE.MODULE:APP")
+@url_option
+@click.option(
+    "--concurrency",
+    "-c",
+    type=click.IntRange(1, 100_000),
+    default=10,
+    metavar="N",
+    help="How many tasks each process runs at once.",
+)
+@click.option(
+    "--processes", "-p", type=click.IntRange(1, 1024), default=1, metavar="N", help="How many processes."
+)
+@click.option(
+    "--queue",
+    "-q",
+    "queues",
+    multiple=True,
+    metavar="NAME[=WEIGHT]",
+    help='A queue to serve, or many, as in "tenant:*". Repeat it.  [default: those that the app names]',
+)
+@click.option("--strict", is_flag=True, help="Empty the heaviest queue, or else the first, before the next.")
+@click.option("--burst", is_flag=True, help="Exit once nothing is pending or running.")
+@click.option(
+    "--shutdown-timeout",
+    type=float,
+    default=25,
+    metavar="SECONDS",
+    help="How long running tasks get to finish, before they are stopped and put back.",
+)
+@click.option(
+    "--kill-after",
+    type=float,
+    default=30,
+    metavar="SECONDS",
+    help="How long a handler may ignore its time-out or a cancel, before its process is drained and killed.",
+)
+@click.option(
+    "--max-tasks-per-process",
+    "max_tasks",
+    type=click.IntRange(1, 2**31 - 1),
+    metavar="N",
+    help="Replace a process after this many attempts.",
+)
+@click.option(
+    "--http", metavar="HOST:PORT", callback=_read_address, help="Serve /healthz, /readyz and /metrics."
+)
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error", "critical"], case_sensitive=False),
+    default="info",
+    help="The least that is logged.",
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"], case_sensitive=False),
+    help="[default: text, unless the app sets up logging itself]",
+)
+def worker(processes: int, queues: tuple[str, ...], http: tuple[str, int] | None, **options: Any) -> None:
+    """Run an app's tasks and schedules, in processes that are restarted when they die.
+
+    TERM or INT lets running tasks finish and then exits; a second one stops them. TSTP takes no more tasks.
+    """
+    from soloq.worker.supervisor import logs
+    from soloq.worker.supervisor.protocol import Config
+    from soloq.worker.supervisor.target import split_target
+
+    with reporting_errors():
+        split_target(options["target"])
+        values.seconds("--shutdown-timeout", options["shutdown_timeout"])
+        values.seconds("--kill-after", options["kill_after"])
+        config = Config(
+            path=[os.getcwd(), *sys.path],
+            queues=_weights(queues, strict=options["strict"]),
+            metrics=http is not None,
+            **options,
+        )
+        logs.configure(config.log_level, config.log_format)
+        try:
+            asyncio.run(_supervise(config, processes, http))
+        except SoloqError as error:
+            if config.log_format != "json":
+                raise
+            log.critical("%s", error)
+            sys.exit(Exit(failure_of(error).exit_code))
+
+
+async def _supervise(config: Config, processes: int, http: tuple[str, int] | None) -> None:
+    from soloq.worker.supervisor.supervisor import Supervisor
+
+    supervisor = Supervisor(config, processes)
+    with ExitStack() as cleanup:
+        if http is not None:
+            from soloq.worker.supervisor.probes import serving_probes
+
+            port = cleanup.enter_context(serving_probes(supervisor, *http))
+            log.info("serving /healthz, /readyz and /metrics on %s port %d", http[0], port)
+        await supervisor.run()

@@ -1,0 +1,37 @@
+"""Cut an operation short, for a caller that has other servers to look after and will soon ask again."""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import Any
+
+from soloq.errors import StoreUnavailableError
+from soloq.store import Store
+from soloq.store.steps import Broken, Sleep, Steps, T
+
+_PATIENCE = 2.0
+# Enough for the first resends, which mend a connection that was merely cut.
+_LONGEST_SLEEP = 0.1
+
+
+def impatiently(store: Store, steps: Steps[T]) -> Steps[T]:
+    """Only for operations whose outcome need not be known."""
+    answered_at, cause = monotonic(), "it is not ready"
+    try:
+        step = next(steps)
+        while not isinstance(step, Sleep) or (
+            step.seconds <= _LONGEST_SLEEP and monotonic() - answered_at < _PATIENCE
+        ):
+            try:
+                replies: Any = yield (
+                    step if isinstance(step, Sleep) else step._replace(timeout=min(step.timeout, _PATIENCE))
+                )
+            except Broken as broken:
+                cause = str(broken)
+                step = steps.throw(broken)
+            else:
+                answered_at = answered_at if replies is None else monotonic()
+                step = steps.send(replies)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise StoreUnavailableError(f"Redis at {store.link.name} does not answer ({cause}).")

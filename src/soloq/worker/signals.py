@@ -1,0 +1,39 @@
+"""Asynq's signals: TERM and INT stop a worker, and TSTP quiets it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_before: dict[int, Any] = {}
+
+
+@contextmanager
+def handling_signals(*, stop: Callable[[], None], quiet: Callable[[], None]) -> Iterator[None]:
+    """Does nothing outside the main thread.
+
+    An event loop's own handlers will not do: they would also fire for a signal sent to a process that a
+    task has forked, as `multiprocessing` does to end its pools.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    for number, action in (signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGTSTP, quiet):
+        _before[number] = signal.signal(number, lambda *_, action=action: action())
+    try:
+        yield
+    finally:
+        _restore()
+
+
+def _restore() -> None:
+    while _before:
+        number, handler = _before.popitem()
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+os.register_at_fork(after_in_child=_restore)

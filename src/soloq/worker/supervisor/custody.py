@@ -1,0 +1,125 @@
+"""Answer for the tasks of a worker process that cannot: while it is silent, and once it is dead."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from time import monotonic
+
+from soloq.app import App
+from soloq.errors import StoreError
+from soloq.store import STEP, Store, leases, upkeep
+from soloq.store.exchange import Ending, exchange
+from soloq.store.leases import LEASE_SECONDS, Lease
+from soloq.store.steps import Steps
+from soloq.worker.attempt import Attempt, Claim, Stop, Surroundings
+from soloq.worker.background import Health
+from soloq.worker.queues import Queues
+from soloq.worker.supervisor import stuck
+from soloq.worker.supervisor.process import Process
+from soloq.worker.supervisor.protocol import Left
+
+log = logging.getLogger("soloq.worker")
+
+_LOOK_EVERY = 0.5
+_SILENT_AFTER = 1.0
+# These may archive the task. A worker carries them out, since only it can tell the app's hooks.
+_FOR_A_WORKER = ("archive", "cancel", "unreadable")
+
+
+class Custody:
+    def __init__(self, process: Process, store: Store, health: Health, kill_after: float) -> None:
+        assert process.loaded is not None
+        self._process = process
+        self._store = store
+        self._health = health
+        self._kill_after = kill_after
+        self._queues = Queues(process.loaded.queues, strict=False)
+        self._surroundings = Surroundings(0, lambda _: None)
+        self._attempts: dict[Lease, Attempt] = {}
+        """What the silent process holds, rebuilt from the store."""
+
+    async def watch(self) -> None:
+        """Until cancelled. Looks are counted, not seconds, since this process may have been frozen too."""
+        process, silent_for, frozen_for = self._process, 0.0, 0.0
+        while True:
+            await asyncio.sleep(_LOOK_EVERY)
+            silent_for = 0 if process.heard else silent_for + _LOOK_EVERY
+            frozen_for = frozen_for + _LOOK_EVERY if process.frozen else 0
+            process.heard = False
+            if frozen_for > self._kill_after:
+                log.error("worker process %d is frozen by a stop signal, so it is killed", process.pid)
+                return process.kill(None)
+            if silent_for < _SILENT_AFTER or not process.serving or (process.leaving and process.outcome):
+                self._attempts = {}
+                continue
+            try:
+                await self._store.arun(self._stand_in())
+            except StoreError as error:
+                self._health.failed(error)
+                continue
+            if process.heard:
+                continue
+            if overdue := stuck.overdue(self._attempts.values(), self._kill_after):
+                for attempt in overdue:
+                    log.error("%s, so its silent process is killed", stuck.complaint(attempt))
+                return process.kill([])
+            if not self._attempts and silent_for > max(self._kill_after, LEASE_SECONDS):
+                log.error("worker process %d holds no task and is hung, so it is killed", process.pid)
+                return process.kill([])
+
+    def _busy_queues(self) -> Steps[list[str]]:
+        if self._queues.has_wildcards:
+            self._queues.match((yield from upkeep.queue_names(self._store)))
+        return (yield from leases.with_leases(self._store, list(self._queues.by_name)))
+
+    def _renew_all(self) -> Steps[dict[Lease, tuple[float, bool]]]:
+        found = {}
+        for queue in (yield from self._busy_queues()):
+            found.update(
+                (yield from leases.by_owner(self._store, queue, self._process.worker_id, ends=False))
+            )
+        return found
+
+    def _stand_in(self) -> Steps[None]:
+        found = yield from self._renew_all()
+        now = monotonic()
+        attempts = {lease: attempt for lease, attempt in self._attempts.items() if lease in found}
+        new = [lease for lease in found if lease not in attempts]
+        for lease, message in zip(new, (yield from leases.messages_of(self._store, new)), strict=True):
+            age, _ = found[lease]
+            claim = Claim(self._surroundings, lease.queue, lease.token - LEASE_SECONDS, now - age)
+            attempts[lease] = Attempt(claim, lease.raw_id, lease.token, message or b"", None)
+        for lease, (_, cancelled) in found.items():
+            if cancelled:
+                attempts[lease].tell_to_stop(Stop.CANCEL)
+        self._attempts = attempts
+
+    def settle(self) -> Steps[int]:
+        """Once the process is dead. Safe to repeat. Returns how many tasks it held."""
+        process, store = self._process, self._store
+        verdicts: dict[str, dict[bytes, Ending]] = {}
+        direct: dict[str, list[Left]] = {}
+        for left in [] if process.handover is None else (yield from self._left_behind(process.handover)):
+            if left.ending is not None and left.ending.kind in _FOR_A_WORKER:
+                verdicts.setdefault(left.queue, {})[left.raw_id] = left.ending
+            else:
+                direct.setdefault(left.queue, []).append(left)
+        held = sum(map(len, direct.values()))
+        for queue, finished in direct.items():
+            for start in range(0, len(finished), STEP):
+                yield from exchange(store, queue, process.worker_id, finished[start : start + STEP], 0)
+        cause = f"soloq: the task's worker process {process.fate}"
+        for queue in (yield from self._busy_queues()):
+            ended = yield from leases.by_owner(
+                store, queue, process.worker_id, ends=True, cause=cause, verdicts=verdicts.get(queue)
+            )
+            held += len(ended)
+        return held
+
+    def _left_behind(self, handover: list[Left]) -> Steps[list[Left]]:
+        # The app's own retry_delay is out of reach here, so Asynq's back-off stands in.
+        charged = [stuck.as_stopped(App(), a) for a in stuck.overdue(self._attempts.values(), 0)]
+        known = {Lease(left.queue, left.raw_id, left.token): left for left in [*charged, *handover]}
+        held = yield from self._renew_all()
+        return [known.get(lease) or Left(*lease, Ending("requeue")) for lease in held]
