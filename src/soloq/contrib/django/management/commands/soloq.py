@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
@@ -37,7 +36,6 @@ class Command(BaseCommand):
 
 def _worker_words(backend: Backend, options: list[str]) -> list[str]:
     os.environ["SOLOQ_DJANGO_BACKEND"] = backend.alias
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     if not any(option.startswith(("--queue", "-q")) for option in options):
         from soloq.contrib.django.worker import app
 
