@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
@@ -91,11 +91,13 @@ class Lab(ExitStack):
             raise BenchError(f"{extra} of {len(numbers)} tasks ran too often.")
 
     def drain(self, *arguments: str, numbers: range | None = None) -> float:
-        """Starts a worker on the stored tasks, and returns tasks a second after the first tenth."""
+        """Starts a worker on the stored tasks, and returns tasks a second once it has warmed up."""
         numbers = range(self.job.count) if numbers is None else numbers
         self.work(*arguments)
         self.wait(numbers)
-        times = sorted(self.ledger.ran[numbers.start : numbers.stop])[len(numbers) // 10 :]
+        # The first to fill the slots end together, as if they had taken no time.
+        warm_up = min(max(len(numbers) // 10, self.job.concurrency), len(numbers) // 2)
+        times = sorted(self.ledger.ran[numbers.start : numbers.stop])[warm_up:]
         return (len(times) - 1) / (times[-1] - times[0])
 
     def waits(self, **settings: Any) -> list[float]:
@@ -121,9 +123,9 @@ class Lab(ExitStack):
             max((entry[2] for entry in self.redis.execute_command("SLOWLOG", "GET", -1)), default=500) / 1000
         )
 
-    def worker_megabytes(self) -> float:
-        """Resident memory of the worker's largest process."""
-        return (max(self.worker.family().values()) - self.ledger.bytes) / 1e6
+    def worker_megabytes(self, combine: Callable[[Iterable[int]], int] = max) -> float:
+        """Resident memory of the worker's largest process, or with `sum`, of them all."""
+        return (combine(self.worker.family().values()) - self.ledger.bytes) / 1e6
 
     def milliseconds(self, program: str, *arguments: str) -> float:
         """How long one of the contender's commands takes, from start to exit."""

@@ -16,6 +16,7 @@ DRAIN = row("drain-100", "Drain, async no-op, concurrency 100", RATE, go=5, pyth
 BULK = row("bulk", "Bulk enqueue", RATE, python=2)
 REDIS_CPU = row("redis-cpu", "Redis CPU for each task drained", "µs", go=3)
 WORKER_MEMORY = Row("compare.worker-memory", "Worker process memory", "MB", (Under(60),), frozenset())
+ALL_MEMORY = row("worker-memory-all", "Worker memory, summed with any supervisor", "MB")
 
 
 def plain(lab: Lab) -> Readings:
@@ -26,6 +27,7 @@ def plain(lab: Lab) -> Readings:
     yield REDIS_CPU, 1e6 * (lab.redis_seconds() - before) / tasks
     yield BULK, enqueued
     yield WORKER_MEMORY, lab.worker_megabytes
+    yield ALL_MEMORY, lambda: lab.worker_megabytes(sum)
 
 
 def drain(drained: Row, enqueued: Row | None = None, *, share: float = 1, **settings: Any) -> Measurement:
@@ -114,7 +116,7 @@ def start_up(lab: Lab) -> Readings:
 
 
 MEASUREMENTS = [
-    Measurement((DRAIN, BULK, REDIS_CPU, WORKER_MEMORY), plain),
+    Measurement((DRAIN, BULK, REDIS_CPU, WORKER_MEMORY, ALL_MEMORY), plain),
     drain(
         row("drain-100-unique", "Drain, async no-op, concurrency 100, unique", RATE, 5, 2, "unique"),
         row("bulk-unique", "Bulk enqueue, unique", RATE, python=2, needs="unique"),

@@ -69,6 +69,6 @@ MEASUREMENTS = [
     *(cost(policy, spelling, plain.rows) for policy, spelling in SPELLINGS.items()),
     few_keys := keys_held("few-keys", TASKS),
     keys_held("million-keys", 1_000_000, few_keys.rows),
-    short_line := line("short-line", 1000),
+    short_line := line("short-line", 10_000),
     line("long-line", 100_000, short_line.rows),
 ]
