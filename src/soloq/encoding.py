@@ -61,6 +61,8 @@ def _dump_model(value: Any) -> Any:
 
 
 def _load_model(kind: Any, value: Any) -> Any:
+    if kind is object:
+        return value
     if isinstance(kind, type) and issubclass(kind, PurePath):
         return kind(value)
     if not _is_pydantic(kind):

@@ -48,7 +48,8 @@ def test_a_failure_is_retried_after_the_back_off_until_none_is_left(app, client,
         ("soloq.worker", logging.WARNING),
         ("soloq.worker", logging.ERROR),
     ]
-    assert "raise error" in failures[0].getMessage()
+    assert task.info().traceback.splitlines()[1].endswith("in handler")
+    assert task.info().traceback.rstrip() in failures[1].getMessage()
 
 
 @each_kind
@@ -69,7 +70,7 @@ def test_any_error_is_an_ordinary_failure(app, client, kind, with_middleware):
     for error, info in zip(errors, (each.info() for each in handles), strict=True):
         assert (info.state, info.retried) == ("retry", 1)
         assert type(error).__name__ in info.last_error
-        assert len(info.last_error) + len(info.traceback) < 20_000
+        assert len(info.last_error) + len(info.traceback or "") < 20_000
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,7 @@ def taking(kind):
         (set[int | str | None], {1, "a", None}),
         (set[Point], {Point(1), Point(2, frozenset("ab"))}),
         (Any, {"b": [1, None], "a": 1.5}),
+        (dict[str, object], {"a": [1]}),
         (Row, {"x": 1}),
         (Pair, Pair(1, set(Colour))),
         (list[Lean], [Lean(), Lean(1, set(Colour))]),

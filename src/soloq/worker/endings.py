@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import random
 import traceback
+from pathlib import Path
 from typing import Any, TypeVar
 
 from soloq import values
@@ -32,6 +33,7 @@ log = logging.getLogger("soloq.worker")
 
 _LONGEST_ERROR = 2000
 _LONGEST_TRACEBACK = 16000
+_OWN_CODE = f"{Path(__file__).parents[1]}/"
 
 E = TypeVar("E", bound=BaseException)
 
@@ -137,9 +139,17 @@ def _retry_or_archive(app: App, attempt: Attempt, error: BaseException) -> Endin
 
 def _failure(attempt: Attempt, kind: Any, error: BaseException) -> Ending:
     attempt.error = error
-    has_frames = error.__traceback__ is not None or error.__context__ is not None
-    trace = _shortened("".join(traceback.format_exception(error)), _LONGEST_TRACEBACK) if has_frames else None
-    return Ending(kind, error=_summary(error), traceback=trace)
+    return Ending(kind, error=_summary(error), traceback=_traceback(error))
+
+
+def _traceback(error: BaseException) -> str | None:
+    """From where the user's code begins."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
+        frames = frames.tb_next
+    if frames is None and error.__context__ is None:
+        return None
+    return _shortened("".join(traceback.format_exception(type(error), error, frames)), _LONGEST_TRACEBACK)
 
 
 def _summary(error: BaseException) -> str:

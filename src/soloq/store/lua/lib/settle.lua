@@ -76,7 +76,7 @@ local function end_attempt(task, ending)
   if ending.result then call('HSET', hash, 'result', ARGV[ending.result]) end
   if ending.progress then call('HSET', hash, 'progress', ending.progress) end
   if ending.traceback then
-    call('HSET', hash, 'traceback', ending.traceback)
+    call('HSET', hash, 'traceback', ending.traceback, 'traceback_of', string.sub(ending.error, 1, 100))
   elseif ending.error or kind == 'cancel' then
     call('HDEL', hash, 'traceback')
   end
