@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
-from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, Unpack, overload
+from datetime import timedelta, tzinfo
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeAlias, TypeVar, Unpack, overload
 
 from soloq import values
-from soloq.app import routes
-from soloq.app.function import Definition, TaskFunction, default_name
+from soloq.app import cron, routes
+from soloq.app.arguments import parameters_of
+from soloq.app.function import Definition, Enqueuer, TaskFunction, default_name
+from soloq.app.groups import Aggregators
+from soloq.app.limits import AppliedLimit, Limit, Limits
 from soloq.app.middleware import Middleware
 from soloq.app.routes import RetryDelay, Route, Routes
+from soloq.app.schedules import DEFAULT_GRACE, Provider, Schedule, Schedules
 from soloq.client import MAX_PAYLOAD, Client
 from soloq.errors import UsageError
 from soloq.options import DEFAULTS, TaskOptions
+from soloq.store import STEP
 from soloq.task import Task
 from soloq.values import Duration
+
+if TYPE_CHECKING:
+    from soloq.inspector import Inspector
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,6 +49,7 @@ class App:
     lifespan: takes the app and yields once, around each worker process. `current().state` is what it yields.
     retry_delay: a duration, or a function of (retried, error), in place of Asynq's back-off.
     is_failure: an error for which this returns False is retried without spending a retry.
+    tz: the time zone of schedules that name none.
     """
 
     def __init__(
@@ -49,6 +60,7 @@ class App:
         lifespan: Callable[[App], Any] | None = None,
         retry_delay: RetryDelay | None = None,
         is_failure: Callable[[BaseException], bool] | None = None,
+        tz: str | tzinfo = "UTC",
         prefix: str | None = None,
         redis_timeout: Duration | None = None,
         min_replicas: int | None = None,
@@ -71,6 +83,16 @@ class App:
         self.middlewares = Middleware()
         self.error_hooks: list[Hook] = []
         self.archive_hooks: list[Hook] = []
+        self.schedules = Schedules(cron.zone_of(tz))
+        self.aggregators = Aggregators()
+        self.limits = Limits()
+
+    @cached_property
+    def inspector(self) -> Inspector:
+        """It shares the client's connections and settings."""
+        from soloq.inspector import Inspector
+
+        return Inspector.on(self.client)
 
     @overload
     def task(
@@ -85,7 +107,7 @@ class App:
         *,
         name: str | None = None,
         retry_delay: RetryDelay | None = None,
-        limit: Any = None,
+        limit: Limit | None = None,
         **options: Unpack[TaskOptions],
     ) -> TaskDecorator: ...
     def task(
@@ -95,7 +117,7 @@ class App:
         *,
         name: str | None = None,
         retry_delay: RetryDelay | None = None,
-        limit: Any = None,
+        limit: Limit | None = None,
         **options: Unpack[TaskOptions],
     ) -> Any:
         """Make a `def` or `async def` function a task. Its type is `name`, by default `module.function`."""
@@ -110,9 +132,13 @@ class App:
             definition = Definition(self.client, type, function)
             task_function: TaskFunction[..., Any, Any] = TaskFunction(definition, merged, function)
             is_async = routes.is_async(function)
+            applied = None
+            if limit is not None:
+                checked = self.limits.add(limit, type, parameters_of(type, function))
+                applied = AppliedLimit(checked, definition.read_arguments)
             self.routes.add(
                 type,
-                lambda: Route(definition.arguments.call, is_async, True, merged.queue, retry_delay, limit),
+                lambda: Route(definition.arguments.call, is_async, True, merged.queue, retry_delay, applied),
             )
             return task_function
 
@@ -125,7 +151,7 @@ class App:
         payload: Any = None,
         queue: str | None = None,
         retry_delay: RetryDelay | None = None,
-        limit: Any = None,
+        limit: Limit | None = None,
     ) -> Callable[[F], F]:
         """Handle raw tasks of `type`, or of a prefix such as "image:*".
 
@@ -140,7 +166,8 @@ class App:
             routes.check_runnable(handler, "@app.handler")
             routes.check_takes(handler, "@app.handler", "task" if payload is None else "payload")
             call = handler if payload is None else routes.decoding(handler, payload)
-            route = Route(call, routes.is_async(handler), False, served, retry_delay, limit)
+            applied = None if limit is None else AppliedLimit(self.limits.add(limit, pattern))
+            route = Route(call, routes.is_async(handler), False, served, retry_delay, applied)
             self.routes.add(pattern, lambda: route)
             return handler
 
@@ -157,19 +184,102 @@ class App:
 
     def on_error(self, hook: F) -> F:
         """Call `hook(task, error)` after each failed attempt, before it is settled."""
-        return self._add_hook(self.error_hooks, hook, "@app.on_error")
+        return self._add_hook(self.error_hooks, hook, "@app.on_error", "task", "error")
 
     def on_archive(self, hook: F) -> F:
         """Call `hook(task, error)` once a worker has archived a task: after crashes and bad payloads too."""
-        return self._add_hook(self.archive_hooks, hook, "@app.on_archive")
+        return self._add_hook(self.archive_hooks, hook, "@app.on_archive", "task", "error")
+
+    def schedule(
+        self,
+        spec: str | timedelta,
+        task: Task | Enqueuer[..., Any],
+        *,
+        name: str | None = None,
+        tz: str | tzinfo | None = None,
+        grace: Duration = DEFAULT_GRACE,
+    ) -> Schedule:
+        """Enqueue `task` once for each tick, however many workers run. For the arguments, see `Schedule`."""
+        schedule = Schedule(spec, task, name=name, tz=tz, grace=grace)
+        self.client._checked(schedule.task, {})
+        return self.schedules.add(schedule)
+
+    def unschedule(self, schedule: Schedule | str) -> None:
+        """Stop running a schedule, or the one of this name, in this process."""
+        self.schedules.remove(schedule.name if isinstance(schedule, Schedule) else schedule)
+
+    @overload
+    def schedule_provider(self, function: F, /) -> F: ...
+    @overload
+    def schedule_provider(self, /, *, every: Duration = 180) -> Callable[[F], F]: ...
+    def schedule_provider(self, function: F | None = None, /, *, every: Duration = 180) -> Any:
+        """Also run the Schedules that a function returns or yields. Workers call it again after `every`."""
+        seconds = values.seconds("every", every, positive=True)
+
+        def register(function: F) -> F:
+            routes.check_takes(function, "@app.schedule_provider (which takes its period as every=)")
+            self.schedules.providers.append(Provider(function, seconds))
+            return function
+
+        return register if function is None else register(function)
+
+    def before_tick(self, hook: F) -> F:
+        """Call `hook(schedule, task, tick)` before a tick's enqueue. It may return a Task to use instead."""
+        return self._add_hook(
+            self.schedules.before_hooks, hook, "@app.before_tick", "schedule", "task", "tick"
+        )
+
+    def after_tick(self, hook: F) -> F:
+        """Call `hook(schedule, handle, error)` after a tick's enqueue. One of the last two is None."""
+        hooks = self.schedules.after_hooks
+        return self._add_hook(hooks, hook, "@app.after_tick", "schedule", "handle", "error")
+
+    @overload
+    def aggregator(self, function: F, /) -> F: ...
+    @overload
+    def aggregator(
+        self,
+        group: str = "*",
+        /,
+        *,
+        queue: str | None = None,
+        grace_period: Duration = 60,
+        max_delay: Duration | None = None,
+        max_size: int = STEP,
+    ) -> Callable[[F], F]: ...
+    def aggregator(
+        self,
+        group: Any = "*",
+        /,
+        *,
+        queue: str | None = None,
+        grace_period: Duration = 60,
+        max_delay: Duration | None = None,
+        max_size: int = STEP,
+    ) -> Any:
+        """Turn the tasks of `group`, or of a prefix such as "user:*", into one: `function(group, tasks)`.
+
+        A group is ready `grace_period` after its newest task, `max_delay` after its oldest, or at
+        `max_size` tasks. Without `queue`, it covers every queue that the worker serves.
+        """
+
+        def register(function: F) -> F:
+            routes.check_runnable(function, "@app.aggregator")
+            routes.check_takes(function, "@app.aggregator", "group", "tasks")
+            pattern = "*" if callable(group) else group
+            self.aggregators.add(function, pattern, queue, grace_period, max_delay, max_size)
+            return function
+
+        return register(group) if callable(group) else register
 
     @staticmethod
-    def _add_hook(hooks: list[Hook], hook: F, decorator: str) -> F:
+    def _add_hook(hooks: list[Any], hook: F, decorator: str, *parameters: str) -> F:
         routes.check_runnable(hook, decorator)
-        routes.check_takes(hook, decorator, "task", "error")
+        routes.check_takes(hook, decorator, *parameters)
         hooks.append(hook)
         return hook
 
     def queues(self) -> list[str]:
-        """The queues that its tasks and handlers name."""
-        return sorted({route.queue for route in self.routes}) or [self.defaults.queue]
+        """The queues that its tasks, handlers and aggregators name."""
+        named = {route.queue for route in self.routes} or {self.defaults.queue}
+        return sorted(named | {each.queue for each in self.aggregators if each.queue})

@@ -50,7 +50,12 @@ class Limit:
         self.by = tuple(values.name("a name in by=", field) for field in listed)
 
     def __repr__(self) -> str:
-        given = {"concurrent": self.concurrent, "rate": self.rate, "per": self.rate and self.per, "by": self.by}
+        given = {
+            "concurrent": self.concurrent,
+            "rate": self.rate,
+            "per": self.rate and self.per,
+            "by": self.by,
+        }
         return f"Limit({self.name!r}, {', '.join(f'{k}={v!r}' for k, v in given.items() if v)})"
 
 

@@ -1,32 +1,103 @@
-"""What a worker does besides running tasks: schedules, groups and limits."""
+"""What a worker does besides running tasks: schedules, groups and limits. Unused, each costs nothing."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from soloq.app.middleware import AsyncMiddleware
-    from soloq.app.routes import Route
-    from soloq.worker.engine import Engine
+from soloq.app import App
+from soloq.app.limits import Limit
+from soloq.app.middleware import AsyncMiddleware
+from soloq.app.routes import Route
+from soloq.errors import StoreError
+from soloq.store import upkeep
+from soloq.worker.background import Background, Health
+from soloq.worker.grouper import Grouper
+from soloq.worker.limiter import Limiter
+from soloq.worker.queues import Queues
+from soloq.worker.scheduler import Scheduler
+
+
+class _Plan(Protocol):
+    id: str
+
+
+class _Engine(Protocol):
+    app: App
+    health: Health
+    queues: Queues
+
+    @property
+    def plan(self) -> _Plan: ...
 
 
 class Services:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: _Engine) -> None:
+        self._app = app = engine.app
+        self._health = engine.health
+        self._worker_id = engine.plan.id
+        self._scheduler = Scheduler(app, engine.health)
+        self._grouper = Grouper(app, lambda: list(engine.queues.by_name), engine.health)
+        self._limiters: dict[str, Limiter] = {}
+        self._crash: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
 
     def gates(self, route: Route) -> Sequence[AsyncMiddleware]:
         """The outermost middleware for a route."""
-        return ()
+        if route.limit is None:
+            return ()
+        return [partial(self._limiter(route.limit.limit).gate, route.limit)]
+
+    def _limiter(self, limit: Limit) -> Limiter:
+        if limit.name not in self._limiters:
+            store, background = self._app.client.store, Background(self._on_crash)
+            self._limiters[limit.name] = Limiter(store, limit, self._worker_id, self._health, background)
+        return self._limiters[limit.name]
+
+    def _on_crash(self, error: BaseException) -> None:
+        if not self._crash.done():
+            self._crash.set_result(error)
 
     async def run(self) -> None:
         """Work until cancelled."""
+        for limit in self._app.limits.values():
+            self._limiter(limit).trade_soon()
+        async with asyncio.TaskGroup() as parts:
+            parts.create_task(self._scheduler.serve())
+            if self._app.aggregators:
+                parts.create_task(self._grouper.run())
+            raise await asyncio.shield(self._crash)
 
     async def sweep(self) -> None:
         """Do what is due now, once."""
+        try:
+            await self._scheduler.sweep()
+            if self._app.aggregators:
+                await self._grouper.sweep()
+        except StoreError as error:
+            self._health.failed(error)
+        for limit in self._app.limits.values():
+            await self._limiter(limit).sweep()
 
     def on_clock_moved(self) -> None:
-        """Look again at what is due."""
+        self._grouper.look_again()
+        for limiter in self._limiters.values():
+            limiter.trade_soon()
 
     async def close(self) -> None:
         """Finish, once no task is running."""
+        await asyncio.gather(*(limiter.close() for limiter in self._limiters.values()))
+
+
+async def enqueue_due(app: App, queues: Sequence[str] | None = None) -> int:
+    """With no worker: take the ticks that are due, and aggregate the ready groups of `queues`, or of all.
+
+    Returns how many tasks that enqueued. A schedule owes no tick from before the first call that saw it.
+    """
+    count = await Scheduler(app).sweep()
+    if app.aggregators:
+        store = app.client.store
+        names = await store.arun(upkeep.queue_names(store)) if queues is None else queues
+        count += await Grouper(app, lambda: names, Health()).sweep()
+    return count

@@ -1,0 +1,119 @@
+"""Collectors for prometheus_client."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from soloq.errors import StoreError
+from soloq.metrics.timings import BOUNDS, MOST_SERIES, OTHER, WAIT, Snapshot
+from soloq.snapshots import DedupCount, QueueInfo
+
+if TYPE_CHECKING:
+    from soloq.inspector import Inspector
+
+log = logging.getLogger("soloq.metrics")
+
+# Asynq's boards add these up, so the aggregating state, which it leaves out, has a name of its own.
+_STATES = "active", "pending", "scheduled", "retry", "archived", "completed"
+_BY_QUEUE = (
+    (GaugeMetricFamily, "asynq_queue_size", "size", "Tasks in all states."),
+    (GaugeMetricFamily, "asynq_queue_latency_seconds", "latency", "The wait of the oldest pending task."),
+    (GaugeMetricFamily, "asynq_queue_memory_usage_approx_bytes", "memory_usage", "Memory, from a sample."),
+    (GaugeMetricFamily, "asynq_queue_paused_total", "paused", "1 if the queue is paused."),
+    (CounterMetricFamily, "asynq_tasks_processed_total", "processed_total", "Attempts, failed ones too."),
+    (CounterMetricFamily, "asynq_tasks_failed_total", "failed_total", "Failed attempts."),
+    (GaugeMetricFamily, "soloq_tasks_aggregating", "aggregating", "Tasks that wait in groups."),
+    (GaugeMetricFamily, "soloq_keys_held", "keys_held", "Uniqueness keys held under a policy."),
+    (GaugeMetricFamily, "soloq_tasks_waiting_for_key", "waiting_for_key", "Tasks behind a key's holder."),
+)
+
+
+class QueueCollector(Collector):
+    """Every queue's figures, read from Redis at each scrape. Register it in one process only."""
+
+    def __init__(self, inspector: Inspector) -> None:
+        self._inspector = inspector
+
+    def describe(self) -> Iterator[Metric]:
+        """Spares a registry from reading Redis to learn the names."""
+        return _queue_metrics([], [], is_up=True)
+
+    def collect(self) -> Iterator[Metric]:
+        try:
+            queues, counts = self._inspector.stats(memory=True), self._inspector.deduplicated()
+        except StoreError as error:
+            log.warning("no queue metrics in this scrape: %s", error)
+            return _queue_metrics([], [], is_up=False)
+        return _queue_metrics(queues, counts, is_up=True)
+
+
+def _queue_metrics(
+    queues: Sequence[QueueInfo], counts: Sequence[DedupCount], *, is_up: bool
+) -> Iterator[Metric]:
+    yield GaugeMetricFamily("soloq_store_up", "1 if Redis answered this scrape.", is_up)
+    tasks = GaugeMetricFamily("asynq_tasks_enqueued_total", "Tasks in each state.", labels=["queue", "state"])
+    for info in queues:
+        for state in _STATES:
+            tasks.add_metric([info.queue, state], info.count(state))
+    yield tasks
+    for kind, name, field, meaning in _BY_QUEUE:
+        family = kind(name, meaning, labels=["queue"])
+        for info in queues:
+            if (value := getattr(info, field)) is not None:
+                family.add_metric([info.queue], value)
+        yield family
+    yield _deduplicated(counts)
+
+
+def _deduplicated(counts: Sequence[DedupCount]) -> Metric:
+    totals = Counter[tuple[str, str, str]]()
+    for place, count in enumerate(sorted(counts, key=lambda count: (count.queue, count.type))):
+        type = count.type if place < MOST_SERIES else OTHER
+        totals[count.queue, type, "refused"] += count.refused
+        totals[count.queue, type, "replaced"] += count.replaced
+    family = CounterMetricFamily(
+        "soloq_enqueues_deduplicated_total",
+        "Enqueues that made no new task.",
+        labels=["queue", "task_type", "outcome"],
+    )
+    for labels, total in totals.items():
+        family.add_metric(labels, total)
+    return family
+
+
+class TimingsCollector(Collector):
+    """Histograms from a function that returns a snapshot, such as `Timings().snapshot`."""
+
+    def __init__(self, snapshot: Callable[[], Snapshot]) -> None:
+        self._snapshot = snapshot
+
+    def collect(self) -> Iterator[Metric]:
+        runs = HistogramMetricFamily(
+            "soloq_task_run_seconds", "How long attempts ran.", labels=["queue", "task_type", "outcome"]
+        )
+        waits = HistogramMetricFamily(
+            "soloq_task_wait_seconds", "How long tasks were pending.", labels=["queue", "task_type"]
+        )
+        bounds = [*(str(float(bound)) for bound in BOUNDS), "+Inf"]
+        for queue, type, outcome, (*counts, seconds) in self._snapshot():
+            family, labels = (waits, [queue, type]) if outcome == WAIT else (runs, [queue, type, outcome])
+            family.add_metric(labels, list(zip(bounds, accumulate(counts), strict=True)), seconds)
+        yield runs
+        yield waits
+
+
+def render(snapshot: Snapshot | None, inspector: Inspector | None) -> bytes:
+    registry = CollectorRegistry()
+    if snapshot is not None:
+        registry.register(TimingsCollector(lambda: snapshot))
+    if inspector is not None:
+        registry.register(QueueCollector(inspector))
+    return generate_latest(registry)

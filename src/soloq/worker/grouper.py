@@ -1,0 +1,201 @@
+"""Hand each group that is ready to its aggregator."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import monotonic
+
+import msgspec
+
+from soloq import values
+from soloq.app import App
+from soloq.app.groups import Aggregator
+from soloq.client import conflict_error
+from soloq.errors import StoreError, UsageError
+from soloq.options import DEFAULTS
+from soloq.store import groups
+from soloq.store.enqueue import Entry, entry_for, new_id
+from soloq.store.groups import Group, Member
+from soloq.task import Task
+from soloq.worker.background import Health, wait_for_event
+from soloq.worker.calling import call
+
+log = logging.getLogger("soloq.worker")
+
+_LOOK_EVERY = 1.0
+# With very many groups it looks less often, so that looking takes at most this share of the time.
+_LOOKING_SHARE = 0.05
+_AT_ONCE = 4
+_RENEW_EVERY = 5.0
+_TIMEOUT = 120
+
+_Work = tuple[Group, Aggregator]
+
+
+class Grouper:
+    def __init__(self, app: App, queues: Callable[[], Sequence[str]], health: Health) -> None:
+        self._app = app
+        self._store = app.client.store
+        self._queues = queues
+        self._health = health
+        self._id = new_id()
+        self._kick = asyncio.Event()
+        self._look_at = 0.0
+        self._search_at = 0.0
+        self._ready: deque[_Work] = deque()
+        self._taken: set[tuple[str, str]] = set()
+        self._lanes: set[asyncio.Task[None]] = set()
+        self._delivered = 0
+
+    def look_again(self) -> None:
+        self._look_in(0)
+
+    def _look_in(self, seconds: float) -> None:
+        if monotonic() + seconds < self._look_at:
+            self._look_at = monotonic() + seconds
+            self._kick.set()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                if monotonic() >= self._look_at:
+                    try:
+                        await self._look(out_of_turn=False)
+                    except StoreError as error:
+                        self._health.failed(error)
+                await wait_for_event(self._kick, max(self._look_at - monotonic(), 0))
+        finally:
+            await self._stop()
+
+    async def sweep(self) -> int:
+        """Aggregate until no group is ready. Returns how many aggregates that enqueued."""
+        at_first = self._delivered
+        try:
+            while True:
+                before = self._delivered
+                await self._look(out_of_turn=before == at_first)
+                while self._lanes:
+                    await asyncio.wait(self._lanes)
+                if self._delivered == before:
+                    return self._delivered - at_first
+        except asyncio.CancelledError:
+            await self._stop()
+            raise
+
+    async def _stop(self) -> None:
+        self._ready.clear()
+        for lane in self._lanes:
+            lane.cancel()
+        await asyncio.gather(*self._lanes, return_exceptions=True)
+        self._taken.clear()
+
+    async def _look(self, *, out_of_turn: bool) -> None:
+        store, queues = self._store, self._queues()
+        self._look_at = monotonic() + _LOOK_EVERY
+        if out_of_turn or monotonic() >= self._search_at:
+            self._search_at = monotonic() + groups.SEARCH_EVERY
+            await store.arun(groups.list_unlisted(store, queues, out_of_turn=out_of_turn))
+        started = monotonic()
+        found = await store.arun(groups.survey(store, queues))
+        least_rest = min((monotonic() - started) / _LOOKING_SHARE, 30) if len(found) > 100 else 0
+        if least_rest > _LOOK_EVERY:
+            self._look_at = monotonic() + least_rest
+        for queue, seen in found:
+            aggregator = self._app.aggregators.find(queue, seen.group)
+            if aggregator is None or (queue, seen.group) in self._taken:
+                continue
+            wait = aggregator.grace_period - seen.newest
+            if aggregator.max_delay is not None:
+                wait = min(wait, aggregator.max_delay - seen.oldest)
+            if wait > 0 and seen.size < aggregator.max_size:
+                self._look_in(max(wait, least_rest))
+            else:
+                self._taken.add((queue, seen.group))
+                self._ready.append((Group(store, queue, seen.group, self._id), aggregator))
+        while len(self._lanes) < min(_AT_ONCE, len(self._taken)) and self._ready:
+            lane = asyncio.create_task(self._lane(least_rest))
+            self._lanes.add(lane)
+            lane.add_done_callback(self._lanes.discard)
+
+    async def _lane(self, least_rest: float) -> None:
+        while self._ready:
+            group, aggregator = self._ready.popleft()
+            try:
+                if (wait := await self._drain(group, aggregator)) is not None:
+                    self._look_in(max(wait, least_rest))
+            except StoreError as error:
+                self._health.failed(error)
+            finally:
+                self._taken.discard((group.queue, group.name))
+
+    async def _drain(self, group: Group, aggregator: Aggregator) -> float | None:
+        """Deliver batches, and give way to other groups after a while. Returns when to look at it again."""
+        arun, size = self._store.arun, aggregator.max_size
+        order: list[bytes] = []
+        until = monotonic() + _LOOK_EVERY
+        while (wait := await arun(group.hold(aggregator.grace_period, aggregator.max_delay, size))) == 0:
+            try:
+                if len(order) < size:
+                    order = await arun(group.first_arrivals(size))
+                order = await self._deliver(group, aggregator, order)
+            except asyncio.CancelledError:
+                with suppress(StoreError, TimeoutError):
+                    await asyncio.wait_for(arun(group.give_up(failed=False)), 1)
+                raise
+            except Exception:
+                log.exception(
+                    "group %r of queue %r was not aggregated; its tasks stay", group.name, group.queue
+                )
+                await arun(group.give_up(failed=True))
+                return None
+            if self._ready and monotonic() > until:
+                await arun(group.give_up(failed=False))
+                return 0
+        return wait
+
+    async def _deliver(self, group: Group, aggregator: Aggregator, order: list[bytes]) -> list[bytes]:
+        """Deliver the first of `order`. Returns the rest, or nothing if it has proved out of date."""
+        arun, ids = self._store.arun, order[: aggregator.max_size]
+        # Half, so that an aggregate that joins the payloads is within the limit.
+        count, members, unreadable = await arun(group.read(ids, self._app.client.max_payload // 2))
+        for id in unreadable:
+            log.error("task %r of group %r is archived: its message is unreadable", id, group.name)
+        if not members or len(members) < count:
+            return []
+        task, entry = await self._aggregate(group, aggregator, members)
+        done, verdict = await arun(group.finish(members, entry))
+        if verdict is not None:
+            raise conflict_error(task.type, group.queue, verdict)
+        self._delivered += done
+        return order[count:] if done else []
+
+    async def _aggregate(
+        self, group: Group, aggregator: Aggregator, members: list[Member]
+    ) -> tuple[Task, Entry]:
+        renewing = asyncio.create_task(self._keep_holding(group))
+        try:
+            task = await call(aggregator.function, group.name, [m.task for m in members], timeout=_TIMEOUT)
+        finally:
+            renewing.cancel()
+        if not isinstance(task, Task):
+            raise UsageError(f"an aggregator must return a Task, not {values.brief(task)}")
+        options = self._app.client._checked(task, {}).options
+        if options.queue not in (group.queue, DEFAULTS.queue, self._app.defaults.queue):
+            raise UsageError(
+                f"the aggregate names the queue {options.queue!r}, but it can only take its members' place "
+                f"in {group.queue!r}: drop its queue=, or enqueue the members there"
+            )
+        if options.group == group.name:
+            raise UsageError("the aggregate would join the group that it came from: give it group=None")
+        task = task.with_options(msgspec.structs.replace(options, queue=group.queue))
+        return task, entry_for(self._store, task)
+
+    async def _keep_holding(self, group: Group) -> None:
+        while True:
+            await asyncio.sleep(_RENEW_EVERY)
+            with suppress(StoreError):
+                await self._store.arun(group.renew())
