@@ -1,4 +1,4 @@
-"""Random histories run on the real store and on model.py. SOLOQ_MODEL_EXAMPLES=N explores N new ones."""
+"""Random histories, on the real store and on model.py. SOLOQ_MODEL_EXAMPLES=N tries N new ones a policy."""
 
 import json
 import os
@@ -42,7 +42,9 @@ policies = st.sampled_from(list(POLICIES))
 wishes = st.tuples(
     st.sampled_from("aaab"), st.integers(0, 5), policies, st.sampled_from([0, 0, 0, 0, 1, 3]), st.booleans()
 )
+USUAL_WISH = "a", 0, None, 0, False
 picks = st.integers(0, 30)
+endings = st.sampled_from(["fail", "succeed", "fail", "succeed", "snooze", "requeue", "skip", "revoke"])
 
 
 def task_for(request):
@@ -69,7 +71,7 @@ def version_in(task, headers):
 class Histories(RuleBasedStateMachine):
     """Beside the model's exact states, it keeps the promises as debts: requests that are still owed a run."""
 
-    def __init__(self, url, redis):
+    def __init__(self, url, redis, policy):
         super().__init__()
         redis.flushall()
         self.redis, self.client, self.model = redis, Client(url), Model()
@@ -79,13 +81,14 @@ class Histories(RuleBasedStateMachine):
         self.hands = [workers.Hand(self.store, worker=name) for name in ("one", "two")]
         self.began = time.time()
         self.handles, self.running, self.zombies = {}, [], []
+        self.usual = {"a": policy}
         self.versions = 0
         self.owed = {}
         self.line_ups = {"a": [], "b": []}
 
-    @initialize(a=policies, b=policies)
-    def choose_usual_policies(self, a, b):
-        self.usual = {"a": a, "b": b}
+    @initialize(other=policies)
+    def choose_the_other_keys_policy(self, other):
+        self.usual["b"] = other
 
     @contextmanager
     def losing_replies(self, loses):
@@ -162,20 +165,27 @@ class Histories(RuleBasedStateMachine):
             if job.id in self.line_ups[key]:
                 assert self.line_ups[key][0] == job.id, "a serial task overtook another"
 
-    @rule(wish=wishes, loses=st.booleans())
-    def enqueue_and_start(self, wish, loses):
-        """A short cut to the states that matter most."""
-        self.enqueue([wish], loses)
+    # These two rules chain the others, to reach within a short history the states that matter most.
+
+    @rule(during=st.lists(wishes, max_size=2), how=st.none() | endings, hours=st.integers(1, 3), after=wishes)
+    def change_during_a_run(self, during, how, hours, after):
+        self.enqueue([USUAL_WISH], loses=False)
         self.tick(2)
-        self.claim(0, 9, loses)
+        self.claim(0, 9, loses=False)
+        self.enqueue([USUAL_WISH, *during], loses=False)
+        if how and self.running:
+            self.settle(-1, how, hours, loses=False)
+            self.every_handle_sees_what_the_model_does()
+            self.enqueue([after], loses=False)
+
+    @rule(hours=st.integers(2, 4))
+    def enqueue_every_hour(self, hours):
+        for _ in range(hours):
+            self.tick(1)
+            self.enqueue([USUAL_WISH], loses=False)
 
     @precondition(lambda self: self.running)
-    @rule(
-        index=picks,
-        how=st.sampled_from(["succeed", "succeed", "fail", "fail", "skip", "revoke", "snooze", "requeue"]),
-        hours=st.integers(1, 3),
-        loses=st.booleans(),
-    )
+    @rule(index=picks, how=endings, hours=st.integers(1, 3), loses=st.booleans())
     def settle(self, index, how, hours, loses):
         hand, attempt = self.running.pop(index % len(self.running))
         model, job = self.model, self.model.jobs[attempt.id]
@@ -310,13 +320,14 @@ class Histories(RuleBasedStateMachine):
 
 
 @pytest.mark.timeout(3600)
-def test_the_store_agrees_with_the_model_and_keeps_its_promises(url, redis):
+@pytest.mark.parametrize("policy", POLICIES, ids=lambda policy: repr(POLICIES[policy]))
+def test_the_store_agrees_with_the_model_and_keeps_its_promises(policy, url, redis):
     examples = int(os.environ.get("SOLOQ_MODEL_EXAMPLES", 0))
     run_state_machine_as_test(
-        lambda: Histories(url, redis),
+        lambda: Histories(url, redis, policy),
         settings=settings(
-            max_examples=examples or 80,
-            stateful_step_count=30,
+            max_examples=examples or 30,
+            stateful_step_count=40 if examples else 20,
             derandomize=not examples,
             database=None,
             deadline=None,
