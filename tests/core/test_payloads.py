@@ -263,3 +263,10 @@ def test_a_task_function_is_still_a_function():
         return 2 * n
 
     assert (double(2), double.__name__, double.__doc__) == (4, "double", "Twice.")
+
+
+def test_a_type_checker_sees_parameters_and_results(tmp_path):
+    usage = Path(__file__).with_name("typed_usage.py")
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", usage]
+    checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout

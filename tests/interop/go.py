@@ -140,25 +140,25 @@ def _unavailable(reason):
     (pytest.fail if os.environ.get("SOLOQ_REQUIRE_TOOLS") == "1" else pytest.skip)(reason)
 
 
-def build_go(module, program):
-    """Build a Go module, or skip the test where Go or the module's dependencies cannot be had."""
+def build_go(module):
+    """Returns the program, or skips the test where Go or the module's dependencies cannot be had."""
     if not shutil.which("go"):
         _unavailable("Go is not installed")
     download = subprocess.run(["go", "mod", "download"], cwd=module, capture_output=True, text=True)
     if download.returncode:
         _unavailable(f"Go Asynq cannot be downloaded: {download.stderr.strip()}")
-    subprocess.run(["go", "build", "-buildvcs=false", "-o", program, "."], cwd=module, check=True)
+    program = ROOT / ".tools" / f"go-{module.name}"
+    program.parent.mkdir(exist_ok=True)
+    # Go leaves a program that is up to date alone, so only the first test process pays.
+    with open(program.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run(["go", "build", "-buildvcs=false", "-o", program, "."], cwd=module, check=True)
     return program
 
 
 @pytest.fixture(scope="session")
 def go_program():
-    program = ROOT / ".tools" / "go-peer"
-    program.parent.mkdir(exist_ok=True)
-    # Go leaves a program that is up to date alone, so only the first test process pays.
-    with open(program.with_suffix(".lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        return build_go(Path(__file__).parent / "peer", program)
+    return build_go(Path(__file__).parent / "peer")
 
 
 @pytest.fixture

@@ -95,6 +95,12 @@ def _make_plan(type: str, options: Options) -> _Plan:
     return plan
 
 
+def _same_plan(planned: Options, options: Options) -> bool:
+    if planned.task_id and options.task_id:
+        options = msgspec.structs.replace(options, task_id=planned.task_id)
+    return planned == options
+
+
 _spare_ids: list[str] = []
 os.register_at_fork(after_in_child=_spare_ids.clear)
 
@@ -118,7 +124,7 @@ def new_id() -> str:
 def entry_for(store: Store, task: Task) -> Entry:
     options = task.options
     plan = _plans.get(task.type)
-    if plan is None or (plan.options is not options and plan.options != options):
+    if plan is None or (plan.options is not options and not _same_plan(plan.options, options)):
         plan = _make_plan(task.type, options)
     id = options.task_id or new_id()
     message = TaskMessage(payload=task.payload, id=id)
