@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from soloq.app.context import TaskContext, current
     from soloq.app.function import TaskFunction
     from soloq.app.limits import Limit
+    from soloq.app.schedules import Schedule
     from soloq.client import Client
     from soloq.handle import TaskHandle
     from soloq.info import Outcome, Progress, TaskInfo, TaskState
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from soloq.task import Task
     from soloq.unique import Unique
     from soloq.worker.endings import asynq_back_off
+    from soloq.worker.scheduler import Scheduler
     from soloq.worker.worker import Worker
 
 # Each is imported on first use, so that a program pays only for the parts that it needs.
@@ -59,6 +61,8 @@ _HOMES = {
     "Page": "snapshots",
     "Progress": "info",
     "QueueInfo": "snapshots",
+    "Schedule": "app.schedules",
+    "Scheduler": "worker.scheduler",
     "Task": "task",
     "TaskContext": "app.context",
     "TaskFunction": "app.function",
@@ -76,10 +80,10 @@ __all__ = [
     "App", "BulkResult", "Client", "ConflictError", "DuplicateTaskError", "HandlerNotFoundError", "Inspector",
     "KeyInfo", "LeaseExpiredError", "Limit", "Outcome", "OutcomeUnknownError", "Page", "PayloadError",
     "Progress", "QueueInfo", "QueueNotEmptyError", "QueueNotFoundError", "ResultTimeoutError", "RevokeTask",
-    "SkipRetry", "Snooze", "SoloqError", "StoreError", "StoreFullError", "StoreUnavailableError", "Task",
-    "TaskCancelledError", "TaskContext", "TaskFailedError", "TaskFunction", "TaskHandle",
-    "TaskIDConflictError", "TaskInfo", "TaskNotFoundError", "TaskOptions", "TaskState", "TaskStateError",
-    "TaskTimeoutError", "Unique", "UsageError", "Worker", "asynq_back_off", "current",
+    "Schedule", "Scheduler", "SkipRetry", "Snooze", "SoloqError", "StoreError", "StoreFullError",
+    "StoreUnavailableError", "Task", "TaskCancelledError", "TaskContext", "TaskFailedError", "TaskFunction",
+    "TaskHandle", "TaskIDConflictError", "TaskInfo", "TaskNotFoundError", "TaskOptions", "TaskState",
+    "TaskStateError", "TaskTimeoutError", "Unique", "UsageError", "Worker", "asynq_back_off", "current",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

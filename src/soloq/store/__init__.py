@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
@@ -76,7 +77,10 @@ class Store:
     def url(self) -> str:
         """The URL that leads another program to the same keys. It may hold a password."""
         url, prefix = self._settings.url or os.environ.get("SOLOQ_URL", ""), self._settings.prefix
-        return f"{url}{'&' if '?' in url else '?'}prefix={quote(prefix)}" if prefix else url
+        if not prefix:
+            return url
+        url = re.sub(r"(?<=[?&])prefix=[^&]*", "", url)
+        return f"{url}{'&' if '?' in url else '?'}prefix={quote(prefix)}"
 
     @contextmanager
     def redirected(self, url: str) -> Iterator[None]:
@@ -163,15 +167,9 @@ class Store:
             writes=script.writes,
             replicated=script.replicated,
             blocks=blocks,
+            source=script.source,
         )
         if type(replies[-1]) is Refusal:
-            if replies[-1].code == "NOSCRIPT":
-                replies[-1:] = yield from session.link.request(
-                    route,
-                    [(b"EVAL", script.source, b"1", route, envelope, *blobs)],
-                    writes=script.writes,
-                    replicated=script.replicated,
-                )
             accepted(replies[-1])
         if borrowed:
             session.idle_senders.append(sender)

@@ -20,7 +20,7 @@ def _assemble(name: str, included: set[str]) -> str:
 
 
 class Script:
-    """`replicated` says that a call must reach the replicas before it counts."""
+    """`replicated` says that `min_replicas=` applies to its calls."""
 
     def __init__(self, name: str, *, writes: bool = True, replicated: bool = False) -> None:
         self.name = name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import product
@@ -27,6 +28,7 @@ from soloq.values import Duration
 from soloq.worker.attempt import Attempt, Surroundings, attempts_of
 from soloq.worker.dispatch import Dispatch
 from soloq.worker.endings import conclude, refusal_to_start
+from soloq.worker.services import enqueue_due
 
 RUN_LIFESPAN: Any = object()
 
@@ -67,7 +69,12 @@ class IsolatedQueue:
 
     def advance(self, by: Duration) -> None:
         """Move the store's clock: delays, back-off, locks, retention and schedules all follow it."""
-        self._store.run(time_travel.advance(self._store, values.seconds("advance", by)))
+        seconds = values.seconds("advance", by)
+        if self.app.schedules.by_name or self.app.schedules.providers:
+            # A schedule owes no tick from before the store first saw it. The caller may be inside a loop.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(asyncio.run, enqueue_due(self.app, ())).result()
+        self._store.run(time_travel.advance(self._store, seconds))
         for queue in self._queues():
             self._store.run(upkeep.do_chores(self._store, queue, out_of_turn=True))
 
@@ -95,7 +102,7 @@ class IsolatedQueue:
         dispatch, ran, error = Dispatch(self.app, offload), 0, None
         async with lifespan as state:
             surroundings = Surroundings(self.app.client.max_payload, lambda _: None, state)
-            while error is None and (attempt := await self._claim(surroundings, offload)):
+            while error is None and (attempt := await self._next(surroundings)):
                 await self._run(attempt, dispatch, offload)
                 ran += 1
                 # pytest's own outcomes and Ctrl-C are no Exceptions, and must always get through.
@@ -109,7 +116,12 @@ class IsolatedQueue:
             raise error
         return ran
 
-    async def _claim(self, surroundings: Surroundings, offload: Offload) -> Attempt | None:
+    async def _next(self, surroundings: Surroundings) -> Attempt | None:
+        if attempt := self._claim(surroundings):
+            return attempt
+        return self._claim(surroundings) if await enqueue_due(self.app, self._queues()) else None
+
+    def _claim(self, surroundings: Surroundings) -> Attempt | None:
         store = self._store
         for queue in self._queues():
             while True:
