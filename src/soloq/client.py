@@ -107,6 +107,8 @@ class Client:
         A list or tuple is checked whole before anything is sent. If an error interrupts the steps, its
         attribute `handles` lists those that were done.
         """
+        if isinstance(tasks, AsyncIterable) and not isinstance(tasks, Iterable):
+            raise UsageError("enqueue_many cannot read an async iterable: await aenqueue_many instead")
         with _Bulk(self, tasks, options) as bulk:
             for task in tasks:
                 if bulk.add(task):

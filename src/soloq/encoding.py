@@ -53,7 +53,7 @@ def _dump_model(value: Any) -> Any:
         return str(value)
     kind: Any = type(value)
     if not _is_pydantic(kind):
-        raise TypeError(f"a {kind.__qualname__} has no JSON form")
+        raise TypeError(f"the type {kind.__qualname__} has no JSON form")
     dumped = value.model_dump(mode="json", by_alias=True, round_trip=True)
     if _may_hold_sets(kind):
         return _sort_sets(dumped, value.model_dump(by_alias=True, round_trip=True))
@@ -66,7 +66,7 @@ def _load_model(kind: Any, value: Any) -> Any:
     if isinstance(kind, type) and issubclass(kind, PurePath):
         return kind(value)
     if not _is_pydantic(kind):
-        raise TypeError(f"a {getattr(kind, '__qualname__', kind)} cannot be read from JSON")
+        raise TypeError(f"the type {getattr(kind, '__qualname__', kind)} cannot be read from JSON")
     return kind.model_validate_json(msgspec.json.encode(value))
 
 

@@ -9,8 +9,7 @@ import pytest
 
 from tests.support.servers import wait_for
 
-KINDS = ["def", "async def"]
-each_kind = pytest.mark.parametrize("kind", KINDS)
+each_kind = pytest.mark.parametrize("kind", ["def", "async def"])
 
 
 def handle(app, kind, type, function, **options):

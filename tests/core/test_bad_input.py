@@ -97,6 +97,10 @@ def generator(task):
     yield
 
 
+async def async_generator():
+    yield
+
+
 def twice(app):
     app.handler("t")(print)
     app.task(name="t")(lambda: None)
@@ -110,6 +114,7 @@ def twice(app):
         (lambda app: app.client.enqueue("t"), "expected a Task"),
         (lambda app: app.client.check(Task("t", b"[]", unique=Unique(by="id"))), "JSON object"),
         (lambda app: app.client.enqueue_many(Task("t")), "use enqueue for one"),
+        (lambda app: app.client.enqueue_many(async_generator()), "aenqueue_many"),
         (lambda app: app.client.enqueue(Task("t")), '"local"'),
         (lambda app: app.task("name"), "name="),
         (lambda app: app.task(functools.partial(int)), "name="),

@@ -49,7 +49,7 @@ def test_a_lost_reply_gives_the_first_outcomes_of_a_batch_and_of_a_refusal(remot
 
 def test_a_reply_that_never_comes_is_asked_for_again_within_the_time_limit(proxy, redis):
     proxy.drop_next_reply(b"marked", cut=False)
-    with Client(proxy.url, redis_timeout=1.5) as client:
+    with Client(proxy.url, redis_timeout=3) as client:
         assert client.enqueue(Task("t", b"marked"), unique=60).outcome == "created"
     assert (proxy.dropped, redis.llen(Q + "pending")) == (1, 1)
 

@@ -68,6 +68,17 @@ def test_an_async_function_under_a_plain_decorator_is_awaited(app):
     assert task.result(0) == "default 1"
 
 
+def test_objects_and_partials_can_be_task_functions(app):
+    class Scale:
+        async def __call__(self, factor: int, n: int) -> set[int]:
+            return {factor * n}
+
+    first = app.task(name="object", retention=60)(Scale()).enqueue(2, 3)
+    second = app.task(name="partial", retention=60)(functools.partial(Scale(), 10)).enqueue(3)
+    burst(app)
+    assert (first.result(0), second.result(0)) == ({6}, {30})
+
+
 @each_kind
 def test_middleware_wraps_in_order_and_generators_share_the_handlers_thread(app, client, kind):
     events, threads, variable = [], set(), contextvars.ContextVar("variable")

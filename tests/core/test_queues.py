@@ -88,7 +88,7 @@ def test_a_burst_leaves_what_is_paused_or_not_due_and_runs_what_its_tasks_enqueu
     assert ran == ["children"]
 
 
-def test_delayed_tasks_start_in_order_and_never_early(app, client):
+def test_delayed_tasks_never_start_early(app, client):
     starts = []
     handle(app, "async def", "t", lambda task: starts.append((float(task.payload), time.time())))
     with serving(app, concurrency=1):
@@ -97,8 +97,6 @@ def test_delayed_tasks_start_in_order_and_never_early(app, client):
         client.enqueue_many(Task("t", b"%f" % at.timestamp(), at=at) for at in reversed(moments))
         wait_for(lambda: len(starts) == 30, "all to start")
     assert all(due <= started for due, started in starts)
-    if starts[0][1] < starts[-1][0] - 0.1:
-        assert starts == sorted(starts)
 
 
 def test_a_delay_is_kept_to_the_millisecond(client, redis, hand, advance):

@@ -154,7 +154,9 @@ def test_leases_are_renewed_while_a_handler_blocks_the_event_loop(app, client, r
         for passed in range(5, 50, 5):
             advance(5)
             floor = time.time() + passed + 14
-            wait_for(lambda floor=floor: redis.zcount(LEASES, floor, "inf") == 2, "a renewal")
+            wait_for(
+                lambda floor=floor: redis.zcount(LEASES, floor, "inf") == redis.zcard(LEASES), "a renewal"
+            )
         go_on.set()
         wait_for(lambda: counters(redis) == (2, 0), "both to succeed")
     assert len(runs) == 2

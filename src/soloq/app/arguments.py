@@ -34,6 +34,13 @@ def parameters_of(name: str, function: Callable[..., Any]) -> Mapping[str, inspe
     return parameters
 
 
+def _annotated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What carries the annotations of a partial, or of an object that can be called."""
+    if isinstance(function, partial):
+        return _annotated(function.func)
+    return function if hasattr(function, "__name__") else type(function).__call__
+
+
 def _field(parameter: inspect.Parameter, hints: Mapping[str, Any]) -> tuple[Any, ...]:
     named = parameter.name, hints.get(parameter.name, Any)
     if parameter.default is _Parameter.empty:
@@ -57,7 +64,7 @@ class Arguments:
         positional = [p for p in parameters if p.kind is not _Parameter.KEYWORD_ONLY]
         keyword = [p for p in parameters if p.kind is _Parameter.KEYWORD_ONLY]
         try:
-            hints = get_type_hints(function, include_extras=True)
+            hints = get_type_hints(_annotated(function), include_extras=True)
             base = msgspec.defstruct("Keywords", [_field(p, hints) for p in keyword], kw_only=True)
             self._struct = msgspec.defstruct(
                 "Arguments", [_field(p, hints) for p in positional], bases=(base,), forbid_unknown_fields=True
