@@ -3,7 +3,7 @@
 import json
 import mmap
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,6 +33,9 @@ class Job:
     @classmethod
     def from_environment(cls) -> Self:
         return cls(**json.loads(os.environ[VARIABLE]))
+
+    def changed(self, extras: dict[str, Any] | None = None, **settings: Any) -> Self:
+        return replace(self, extras=self.extras | (extras or {}), **settings)
 
     def to_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(asdict(self))}

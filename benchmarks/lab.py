@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -59,12 +58,11 @@ class Lab(ExitStack):
         """Enqueues from a process of its own, and returns tasks a second."""
         if numbers is not None:
             settings |= {"first": numbers.start, "count": len(numbers)}
-        settings["extras"] = self.job.extras | settings.get("extras", {})
-        environment = replace(self.job, **settings).to_environment()
+        environment = self.job.changed(**settings).to_environment()
         return float(self.start("producer", self.contender.producer(self.module), environment).finish())
 
     def work(self, *arguments: str, **settings: Any) -> Process:
-        job = replace(self.job, **settings)
+        job = self.job.changed(**settings)
         words = self.contender.worker.format(module=self.module, concurrency=job.concurrency).split()
         environment = self.contender.environment | job.to_environment()
         self.worker = self.start("worker", self.contender.command(*words, *arguments), environment)
@@ -97,7 +95,7 @@ class Lab(ExitStack):
         self.wait(numbers)
         # The first to fill the slots end together, as if they had taken no time.
         warm_up = min(max(len(numbers) // 10, self.job.concurrency), len(numbers) // 2)
-        times = sorted(self.ledger.ran[numbers.start : numbers.stop])[warm_up:]
+        times = sorted(self.ledger.ran[numbers.start : numbers.stop])[warm_up - 1 :]
         return (len(times) - 1) / (times[-1] - times[0])
 
     def waits(self, **settings: Any) -> list[float]:

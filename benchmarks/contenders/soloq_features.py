@@ -5,10 +5,11 @@ model, items   a nested argument            options      any of the task's optio
 failing        every nth task raises        sleep        seconds that a first attempt sleeps
 queues         spread over that many        groups       spread over that many, and aggregated
 limit          fleet-wide concurrency       tracing      a middleware and OpenTelemetry
-outcome        what every enqueue must report
+outcome        what enqueues must report    schedule     a yearly periodic task
 """
 
 import asyncio
+import json
 import os
 import sys
 from collections.abc import AsyncIterator, Iterable
@@ -17,10 +18,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import soloq
 from benchmarks.contenders.workload import job, ledger, mark
 from benchmarks.job import DIGITS
-from soloq import App, Unique
+from soloq import App, Limit, Task, Unique
 
 POLICIES = {
     "lock": lambda: 3600,
@@ -76,7 +76,7 @@ options = dict(extra("options", {}))
 if extra("policy") in POLICIES:
     options["unique"] = POLICIES[extra("policy")]()
 if extra("limit"):
-    options["limit"] = soloq.Limit("bench", concurrent=extra("limit"))
+    options["limit"] = Limit("bench", concurrent=extra("limit"))
 
 if order := extra("model") and nested(extra("model"), extra("items")):
 
@@ -91,6 +91,31 @@ if extra("queues"):
     senders = [task.using(queue=f"q{n}") for n in range(extra("queues"))]
 if extra("groups"):
     senders = [task.using(group=f"g{n}") for n in range(extra("groups"))]
+
+    @app.aggregator(grace_period=1, max_size=100)
+    def combine(_group: str, tasks: list[Task]) -> Task:
+        return batch.task([json.loads(member.payload)["text"] for member in tasks])
+
+    @app.task
+    async def batch(texts: list[str]) -> None:
+        for text in texts:
+            mark(text)
+
+
+if extra("schedule"):
+    app.schedule("@yearly", Task("yearly", queue="q0"))
+
+if extra("tracing"):
+    from opentelemetry.sdk.trace import TracerProvider
+
+    from soloq.contrib.otel import instrument
+
+    # Every span is recorded. Exporting them would measure the exporter.
+    instrument(app, TracerProvider())
+
+    @app.middleware
+    async def pass_on(task: Task, call_next: Any) -> Any:
+        return await call_next(task)
 
 
 def arguments(text: str) -> tuple[Any, str, Any]:
