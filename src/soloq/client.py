@@ -47,7 +47,32 @@ class Batch:
 Interceptor: TypeAlias = Callable[[Batch], AbstractContextManager[object]]
 
 
-class Client:
+class StoreUser:
+    """What has connections to close, by hand or at the end of a `with` block."""
+
+    store: Store
+
+    def close(self) -> None:
+        """Close the connections. It is optional, and later use opens new ones."""
+        self.store.close()
+
+    async def aclose(self) -> None:
+        await self.store.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+class Client(StoreUser):
     """Safe to share among threads, event loops and forked processes. Making one opens no connection.
 
     url: None means the environment's SOLOQ_URL.
@@ -146,25 +171,6 @@ class Client:
 
     async def aping(self) -> None:
         await self.store.arun(self._ping())
-
-    def close(self) -> None:
-        """Close the connections. It is optional, and the client stays usable."""
-        self.store.close()
-
-    async def aclose(self) -> None:
-        await self.store.aclose()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
 
     def _ping(self) -> Steps[None]:
         accepted((yield from self.store.link.request("", [("PING",)]))[0])

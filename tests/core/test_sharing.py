@@ -64,11 +64,11 @@ def test_a_refusal_reaches_all_who_shared_the_call(tmp_path, at_once):
 
 @both_ways
 def test_in_an_outage_only_what_was_sent_is_in_doubt(proxy, redis, at_once):
-    client = Client(proxy.url, redis_timeout=0.3)
-    with proxy.held():
-        outcomes = at_once(client, [Task("t", task_id=str(n)) for n in range(32)])
+    client = Client(proxy.url, redis_timeout=0.5)
+    for _ in range(100):
+        proxy.drop_next_reply(b"marked", cut=False)
+    outcomes = at_once(client, [Task("t", b"marked", task_id=str(n)) for n in range(32)])
     assert {type(outcome) for outcome in outcomes} == {OutcomeUnknownError, StoreUnavailableError}
-    wait_for(lambda: outcome_of(client.ping) is None, "the outage to end")
     for stored in redis.lrange(PENDING, 0, -1):
         assert isinstance(outcomes[int(stored)], OutcomeUnknownError)
 
