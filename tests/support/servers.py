@@ -77,12 +77,13 @@ class RedisServer:
     """`RedisServer(dir, "appendonly yes", "maxmemory 5mb")`: each setting is a line of redis.conf.
 
     It listens on a loopback port (`url`, `port`) and on a unix socket (`socket_url`, `socket`), and keeps
-    both across a restart. Nothing is saved unless the settings ask for it.
+    both across a restart. Nothing is saved unless the settings ask for it. With `tls`, a file that holds a
+    key and its self-signed certificate, the port speaks only TLS.
     """
 
     flags = ()
 
-    def __init__(self, directory, *config, password=None):
+    def __init__(self, directory, *config, password=None, tls=None):
         self.dir = Path(directory)
         self.dir.mkdir(parents=True, exist_ok=True)
         self.host, self.port, self.password = "127.0.0.1", free_port(), password
@@ -95,6 +96,9 @@ class RedisServer:
         self.process = None
         self._clients = []
         lines = [f"bind {self.host}", f"port {self.port}", f'unixsocket "{self.socket}"', *self._defaults()]
+        if tls:
+            lines += ["port 0", f"tls-port {self.port}", "tls-replication yes", "tls-cluster yes"]
+            lines += [f'tls-{file}-file "{tls}"' for file in ("cert", "key", "ca-cert")]
         if password:
             lines.append(f'requirepass "{password}"')
         (self.dir / "redis.conf").write_text("\n".join([*lines, *config, ""]))
@@ -167,6 +171,9 @@ class _SentinelServer(RedisServer):
 
 
 class _ServerSet:
+    def __init__(self, directory, config, **access):
+        self._dir, self._config, self._access = Path(directory), list(config), access
+
     def __enter__(self):
         with contextlib.ExitStack() as self._stack:
             self._start()
@@ -176,8 +183,8 @@ class _ServerSet:
     def __exit__(self, *_):
         self._stack.close()
 
-    def _add(self, server):
-        return self._stack.enter_context(server)
+    def _add(self, name, *config, kind=RedisServer):
+        return self._stack.enter_context(kind(self._dir / name, *config, **self._access))
 
     def _running(self):
         return [node for node in self.nodes if node.process.poll() is None]
@@ -217,25 +224,24 @@ class SentinelSet(_ServerSet):
 
     master = "tasks"
 
-    def __init__(self, directory, *config, replicas=1, sentinels=1, down_after=2.0, sentinel_config=()):
-        self._dir, self._config, self._sentinel_config = Path(directory), config, sentinel_config
+    def __init__(self, directory, *config, replicas=1, sentinels=1, down_after=2.0, tls=None):
+        super().__init__(directory, config, tls=tls)
         self._replicas, self._sentinels, self._down_after = replicas, sentinels, down_after
 
     def _start(self):
-        first = self._add(RedisServer(self._dir / "node0", *self._config))
+        first = self._add("node0", *self._config)
         self.nodes = [first]
         for n in range(1, self._replicas + 1):
             follow = f"replicaof {first.host} {first.port}"
-            self.nodes.append(self._add(RedisServer(self._dir / f"node{n}", follow, *self._config)))
+            self.nodes.append(self._add(f"node{n}", follow, *self._config))
         wait_for_replicas(first, self._replicas)
         watch = [
             f"sentinel monitor {self.master} {first.host} {first.port} {self._sentinels // 2 + 1}",
             f"sentinel down-after-milliseconds {self.master} {int(self._down_after * 1000)}",
             f"sentinel failover-timeout {self.master} 10000",
-            *self._sentinel_config,
         ]
         self.sentinels = [
-            self._add(_SentinelServer(self._dir / f"sentinel{n}", *watch)) for n in range(self._sentinels)
+            self._add(f"sentinel{n}", *watch, kind=_SentinelServer) for n in range(self._sentinels)
         ]
         self.url = f"redis-sentinel://{','.join(s.address for s in self.sentinels)}?master={self.master}"
         for sentinel in self.sentinels:
@@ -271,16 +277,16 @@ class SentinelSet(_ServerSet):
 class ClusterSet(_ServerSet):
     """`shards` primaries that share the slots evenly, each with `replicas` replicas."""
 
-    def __init__(self, directory, *config, shards=3, replicas=0, node_timeout=5.0, password=None):
-        self._dir, self._shards, self._replicas, self._password = Path(directory), shards, replicas, password
-        self._config = ["cluster-enabled yes", f"cluster-node-timeout {int(node_timeout * 1000)}", *config]
+    def __init__(self, directory, *config, shards=3, replicas=0, node_timeout=5.0, password=None, tls=None):
+        clustered = ["cluster-enabled yes", f"cluster-node-timeout {int(node_timeout * 1000)}"]
+        super().__init__(directory, [*clustered, *config], password=password, tls=tls)
+        self._shards, self._replicas, self._password = shards, replicas, password
         if password:
             self._config.append(f'masterauth "{password}"')
 
     def _start(self):
         self.nodes = [
-            self._add(RedisServer(self._dir / f"node{n}", *self._config, password=self._password))
-            for n in range(self._shards * (1 + self._replicas))
+            self._add(f"node{n}", *self._config) for n in range(self._shards * (1 + self._replicas))
         ]
         userinfo = f":{self._password}@" if self._password else ""
         self.url = f"redis-cluster://{userinfo}{','.join(node.address for node in self.nodes[:2])}"
@@ -322,7 +328,8 @@ class ClusterSet(_ServerSet):
 
         wait_for(agreed, "the cluster to agree")
         for primary in self.primaries():
-            wait_for_replicas(primary, len(self._replicas_of(primary)))
+            if replicas := self._replicas_of(primary):
+                wait_for_replicas(primary, len(replicas))
 
     def primaries(self):
         return [node for node in self._running() if replication(node)["role"] == "master"]

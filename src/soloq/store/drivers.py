@@ -8,16 +8,17 @@ import ssl
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import hiredis
 import redis
 import redis.asyncio
-from redis.exceptions import AuthenticationError, RedisError, ResponseError
+from redis.exceptions import AuthenticationError, NoPermissionError, RedisError, ResponseError
 
 from soloq.errors import StoreError
-from soloq.store.steps import Broken, Node, Refusal, Send, Sleep, Steps, T
+from soloq.store.steps import PASSING, Broken, Node, Refusal, Send, Sleep, Steps, T
 
 _MOST_IDLE = 32
 # A connection that has rested this long is checked first, so that a dead server reads as "nothing was sent".
@@ -45,6 +46,20 @@ def new_connection(library: Any, node: Node, timeout: float | None) -> Any:
     return library.SSLConnection(**options, **{f"ssl_{k}": v for k, v in asdict(node.tls).items()})
 
 
+def _open(connection: Any) -> None:
+    # A proxy with no server behind it, or a server that wants a client certificate, accepts and then hangs
+    # up. The PING finds that out while it is still certain that nothing was written.
+    connection.send_command("PING", check_health=False)
+    with suppress(NoPermissionError):
+        connection.read_response()
+
+
+async def _aopen(connection: Any) -> None:
+    await connection.send_command("PING", check_health=False)
+    with suppress(NoPermissionError):
+        await connection.read_response()
+
+
 def _pack(send: Send) -> list[bytes]:
     return [b"".join(map(hiredis.pack_command, send.commands))]  # type: ignore[arg-type]
 
@@ -57,7 +72,9 @@ def _refusal(error: ResponseError) -> Refusal:
 
 
 def _failure(error: Exception, node: Node, sent: bool) -> Exception:
-    if isinstance(error, AuthenticationError | ResponseError):
+    if isinstance(error, AuthenticationError) or (
+        isinstance(error, ResponseError) and _refusal(error).code not in PASSING
+    ):
         return StoreError(
             f"Redis at {node} refused the sign-in ({error}). Check the URL's user, password and database."
         )
@@ -104,7 +121,7 @@ class SyncDriver:
         sent = False
         try:
             if not last_used:
-                connection.connect()
+                _open(connection)
             elif time.monotonic() - last_used > _TRUSTED_REST and connection.can_read():
                 raise ConnectionResetError("the server closed the connection")
             if connection.socket_timeout != send.timeout:
@@ -167,7 +184,7 @@ class AsyncDriver:
         try:
             async with asyncio.timeout(send.timeout):
                 if not last_used:
-                    await connection.connect()
+                    await _aopen(connection)
                 elif time.monotonic() - last_used > _TRUSTED_REST and await connection.can_read():
                     raise ConnectionResetError("the server closed the connection")
                 packed = _pack(send)

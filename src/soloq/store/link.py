@@ -9,17 +9,13 @@ from time import monotonic
 from typing import Any
 
 from soloq.errors import OutcomeUnknownError, StoreError, StoreFullError, StoreUnavailableError
-from soloq.store.steps import Broken, Command, Node, Refusal, Send, Sleep, Steps
+from soloq.store.steps import PASSING, Broken, Command, Node, Refusal, Send, Sleep, Steps
 from soloq.store.topology import Topology, ask
 
-# The server ran nothing, and it or another will accept the same request shortly.
-# ASK is waited out, not followed: a queue's keys are whole only before and after a slot migration.
-_PASSING = frozenset(
-    "ASK BUSY CLUSTERDOWN LOADING MASTERDOWN MOVED NOREPLICAS READONLY TRYAGAIN UNBLOCKED".split()  # noqa: SIM905
-)
 _EXPLAINED = {"ASK": "the queue's slot is being migrated", "READONLY": "READONLY: this server is a replica"}
 _FIRST_PAUSE = 0.01
 _LONGEST_PAUSE = 1.0
+_LAST_TRY = 0.5
 # Short, since a replica that does not confirm may have become the primary. It grows with the pauses.
 _FIRST_WAIT = 0.2
 
@@ -39,50 +35,63 @@ class Link:
         writes: bool = False,
         replicated: bool = False,
         blocks: float = 0,
+        source: bytes | None = None,
     ) -> Steps[list[Any]]:
         """Pipeline `commands` to the server of `key`. They must be safe to send twice.
 
-        `writes` says that a lost reply leaves the outcome unknown, `replicated` that the write must reach
-        the replicas, and `blocks` for how long the server may hold the request. Lasting refusals stay in
-        the list of replies: see `accepted`.
+        `writes` says that a lost reply leaves the outcome unknown, `replicated` that `min_replicas`
+        applies, and `blocks` for how long the server may hold the request. If the last command is EVALSHA,
+        `source` is its script. Lasting refusals stay in the list of replies: see `accepted`.
         """
         deadline = monotonic() + self.timeout + blocks
         pause = _FIRST_PAUSE
-        unsure = False
+        unsure, cause = False, ""
+        answered: list[Any] = []
         while True:
             node = refusal = None
             try:
                 node = yield from self.topology.locate(key, deadline)
                 # Half the limit, so that a reply that never comes leaves time for the resend.
                 patience = max(min(deadline - monotonic(), self.timeout / 2 + blocks), _FIRST_PAUSE)
-                wanted = replicated and max(self.min_replicas, self.topology.replicas_to_await(node))
+                wanted = writes and self.topology.replicas_to_await(node)
+                if replicated and self.min_replicas > wanted:
+                    wanted = self.min_replicas
                 batch = commands
                 if wanted:
-                    wait = min(patience / 2, _FIRST_WAIT + 2 * pause)
+                    wait = min(patience / 2, self.timeout / 4, _FIRST_WAIT + 2 * pause)
                     batch = [*commands, ("WAIT", wanted, int(wait * 1000) + 1)]
                 replies: list[Any] = yield Send(node, batch, patience)
             except Broken as broken:
                 unsure = unsure or broken.sent
-                cause = str(broken)
+                # Silence tells less than what went before it.
+                cause = cause if cause and broken.sent else str(broken)
             else:
                 reached = replies.pop() if wanted else 0
                 for reply in replies:
-                    if type(reply) is Refusal and reply.code in _PASSING:
+                    if type(reply) is Refusal and reply.code in PASSING:
                         refusal = reply
                         break
                 if refusal is not None:
                     cause = _EXPLAINED.get(refusal.code) or f"{refusal.code} {refusal.text}"
-                elif type(replies[0]) is Refusal or (type(reached) is int and reached >= wanted):
-                    return replies
+                elif type(replies[-1]) is Refusal:
+                    if replies[-1].code != "NOSCRIPT" or source is None:
+                        return answered + replies
+                    answered, commands = replies[:-1], [(b"EVAL", source, *commands[-1][2:])]
+                    blocks, source = 0, None
+                    continue
+                elif type(reached) is int and reached >= wanted:
+                    return answered + replies if answered else replies
                 else:
                     unsure = True
                     answer = reached.text if type(reached) is Refusal else reached
                     cause = f"replicas that must confirm it: {wanted}; WAIT answered: {answer}"
             if node is not None:
                 self.topology.doubt(node, refusal)
-            if monotonic() + pause >= deadline:
+            # A last try with no time for its answer could only make a known outcome unknown.
+            spare = deadline - monotonic() - min(self.timeout / 4, _LAST_TRY)
+            if spare <= 0:
                 raise self._gave_up(cause, unknown=writes and unsure)
-            yield Sleep(pause * random.uniform(0.5, 1))
+            yield Sleep(min(pause * random.uniform(0.5, 1), spare))
             pause = min(pause * 3, _LONGEST_PAUSE)
 
     def scatter(self, requests: Sequence[tuple[str, Command]], *, patient: bool = True) -> Steps[list[Any]]:
@@ -97,7 +106,7 @@ class Link:
         waiting = list(range(len(requests)))
         while waiting:
             yield from self._scatter_once(requests, waiting, replies)
-            waiting = [n for n in waiting if type(replies[n]) is Refusal and replies[n].code in _PASSING]
+            waiting = [n for n in waiting if type(replies[n]) is Refusal and replies[n].code in PASSING]
             if not patient:
                 break
             if waiting:
@@ -124,7 +133,7 @@ class Link:
                 continue
             for n, answer in zip(share, answers, strict=True):
                 replies[n] = answer
-                if type(answer) is Refusal and answer.code in _PASSING:
+                if type(answer) is Refusal and answer.code in PASSING:
                     self.topology.doubt(node, answer)
 
     def request_each(self, commands: Sequence[Command]) -> Steps[dict[Node, list[Any]]]:

@@ -1,7 +1,7 @@
 """Follow the primary that a set of sentinels names, without losing writes to a planned failover.
 
 For some seconds after a replica is promoted, the old primary still accepts writes that nobody will keep.
-So an enqueue waits for every replica that is in step: the promoted one no longer confirms, and the enqueue
+So each write waits for every replica that is in step: the promoted one no longer confirms, and the write
 is sent again once the sentinels name it. A replica that merely died is told apart by its history, and
 stops counting.
 """

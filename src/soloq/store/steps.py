@@ -58,6 +58,13 @@ class Refusal:
     text: str = field(default="")
 
 
+# The server ran nothing, and it or another will accept the same request shortly.
+# ASK is waited out, not followed: a queue's keys are whole only before and after a slot migration.
+PASSING = frozenset(
+    "ASK BUSY CLUSTERDOWN LOADING MASTERDOWN MOVED NOREPLICAS READONLY TRYAGAIN UNBLOCKED".split()  # noqa: SIM905
+)
+
+
 class Broken(Exception):
     """Thrown into an operation whose Send got no answer. Unless `sent`, the server saw none of it."""
 

@@ -122,6 +122,7 @@ class _Listening(threading.Thread):
             except (RedisError, OSError, Broken, StoreError):
                 if node is not None:
                     self._link.topology.doubt(node, None)
+                self._nudged.clear()
                 await self._rest()
 
     async def _locate(self) -> Node:
@@ -141,6 +142,7 @@ class _Listening(threading.Thread):
                 await connection.connect()
             self._heard = monotonic()
             reading = asyncio.create_task(self._read(connection))
+            reading.add_done_callback(lambda _: self._nudged.set())
             subscribed: set[bytes] = set()
             while (wanted := self._subscriber.wanted_by(self)) and node == await self._locate():
                 silence = monotonic() - self._heard
@@ -164,9 +166,13 @@ class _Listening(threading.Thread):
 
     async def _read(self, connection: Any) -> None:
         while True:
-            # An ACL user may be denied the channels, and then lives on polling.
-            with suppress(ResponseError):
+            try:
                 reply = await connection.read_response()
+            except ResponseError as error:
+                # A user who is denied the channels lives on polling, but a busy server is asked again.
+                if str(error).startswith("BUSY"):
+                    raise
+            else:
                 if reply[0] in (b"message", b"subscribe"):
                     self._subscriber.deliver(reply[1], reply[2] if reply[0] == b"message" else None)
             self._heard = monotonic()

@@ -26,7 +26,7 @@ class Topology:
         return [(yield from self.locate("", deadline))]
 
     def replicas_to_await(self, node: Node) -> int:
-        """How many replicas must have an enqueue before it counts as stored."""
+        """How many replicas must have a write before it counts as stored."""
         return 0
 
     def doubt(self, node: Node, refusal: Refusal | None) -> None:
