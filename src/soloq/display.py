@@ -10,6 +10,12 @@ from typing import Literal
 
 import msgspec
 
+from soloq.errors import StoreError, StoreUnavailableError
+from soloq.info import Progress, TaskInfo
+
+STATES = ("active", "pending", "scheduled", "retry", "aggregating", "archived", "completed")
+"""In the order in which they are shown."""
+
 # Controls, lone surrogates and the marks that reorder text: each could pass one text off as another.
 _DECEPTIVE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -29,6 +35,21 @@ def visible(text: str) -> str:
 def one_line(text: str, most: int = 200) -> str:
     cut = text if len(text) <= most else f"{text[: most - 1]}…"
     return visible(cut).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def short_id(id: str) -> str:
+    """Both ends of a long id, since ids may differ at either."""
+    return one_line(id if len(id) <= 21 else f"{id[:8]}…{id[-6:]}")
+
+
+def sentence(error: Exception) -> str:
+    text = str(error)
+    return f"{text[:1].upper()}{text[1:]}{'' if text.endswith(('.', '?')) else '.'}"
+
+
+def outage(error: StoreError) -> str:
+    cause = "is not answering" if isinstance(error, StoreUnavailableError) else "refused a request"
+    return f"Redis {cause}, so what you see is not current. {sentence(error)}"
 
 
 def count(number: float, noun: str) -> str:
@@ -73,6 +94,54 @@ def relative(moment: datetime) -> str:
 
 def timestamp(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def percent(part: float, whole: float) -> str:
+    share = 100 * part / whole if whole else 0
+    return "<0.1%" if 0 < share < 0.1 else f"{round(share, 1):g}%"
+
+
+def standing(task: TaskInfo) -> str:
+    """Where a task stands within its state, in a few words."""
+    if task.state == "active":
+        return "lease expired" if task.orphaned else "cancelling" if task.cancel_requested else "running"
+    if task.waits_for_key:
+        return "waits for its key"
+    if task.state in ("scheduled", "retry") and task.next_process_at:
+        return f"due {relative(task.next_process_at)}"
+    if task.state == "completed" and task.completed_at:
+        return f"done {relative(task.completed_at)}"
+    if task.state == "archived" and task.last_failed_at:
+        return f"failed {relative(task.last_failed_at)}"
+    return {"pending": "ready", "aggregating": "waits for its group"}.get(task.state, "")
+
+
+def progress(reported: Progress) -> str:
+    total = f" of {reported.total:.10g}" if reported.total else ""
+    return f"{reported.done:.10g}{total}{f': {reported.message}' if reported.message else ''}"
+
+
+def facts(task: TaskInfo) -> list[tuple[str, str]]:
+    """The fields that say something, by name."""
+    moments = {
+        "Due": None if task.state == "pending" else task.next_process_at,
+        "Last failed": task.last_failed_at,
+        "Completed": task.completed_at,
+        "Deadline": task.deadline,
+        "Scheduled for": task.scheduled_for,
+    }
+    texts = {
+        "Id": task.id,
+        "Status": standing(task),
+        "Progress": task.progress and progress(task.progress),
+        "Retries": f"{task.retried} of {task.max_retry} spent",
+        **{name: at and f"{timestamp(at)} ({relative(at)})" for name, at in moments.items()},
+        "Timeout": task.timeout and duration(task.timeout),
+        "Retention": task.retention and duration(task.retention),
+        "Group": task.group,
+        "Uniqueness key": task.key,
+    }
+    return [(name, str(text)) for name, text in texts.items() if text]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,72 @@
+"""The screen of all queues."""
+
+from __future__ import annotations
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import Horizontal
+from textual.widgets import Sparkline, Static
+
+from soloq import display
+from soloq.dash.screen import COLOURS, LiveScreen, Table, cell, figure
+from soloq.dash.tasks import TasksScreen
+from soloq.inspector import Inspector
+from soloq.recorder import SPANS, Recorder
+from soloq.snapshots import QueueInfo
+
+_TRENDS = {"size": "Size {}", "processed": "Throughput {}/s", "failed": "Failures {}/s"}
+_SHORT = {"scheduled": "Sched.", "aggregating": "Aggr.", "archived": "Arch.", "completed": "Done"}
+_BAR = 16
+_WIDE = 125
+
+
+def _bar(info: QueueInfo, largest: int) -> Text:
+    bar, so_far = Text(), 0
+    for state in display.STATES:
+        so_far += info.count(state)
+        bar.append("━" * (round(_BAR * so_far / largest) - len(bar)), COLOURS[state])
+    return bar
+
+
+class QueuesScreen(LiveScreen):
+    def __init__(self, inspector: Inspector, pace: float) -> None:
+        super().__init__(inspector, pace, "Queues")
+        self._recorder = Recorder()
+
+    def body(self) -> ComposeResult:
+        yield Horizontal(*(Sparkline(id=name) for name in _TRENDS), id="trends")
+        yield Table()
+        yield Static(id="hint")
+
+    async def read(self) -> None:
+        infos = await self.inspector.stats.aio()
+        self._recorder.record_all(infos)
+        series = self._recorder.series(None, SPANS["5m"])
+        for name, title in _TRENDS.items():
+            trend = self.query_one(f"#{name}", Sparkline)
+            values = [value or 0 for value in series[name]] or [0]
+            width = max(trend.content_size.width, 2)
+            # It scales from the least value, so a zero at the start keeps heights in proportion.
+            trend.data = [0, *([0] * width + values)[1 - width :]]
+            trend.border_title = title.format(display.compact(round(values[-1], 1)))
+        largest, wide = max((info.size for info in infos), default=0) or 1, self.size.width >= _WIDE
+        states = [state.title() if wide else _SHORT.get(state, state.title()) for state in display.STATES]
+        rows = {
+            info.queue: [
+                cell(info.queue, "bold", 32) + cell(" paused" * info.paused, f"not bold {COLOURS['retry']}"),
+                *(figure(f"{info.count(state):,}", COLOURS[state]) for state in display.STATES),
+                figure(display.duration(info.latency)),
+                figure(f"{info.processed:,}"),
+                figure(display.percent(info.failed, info.processed)),
+                _bar(info, largest),
+            ]
+            for info in infos
+        }
+        titles = [cell("Queue"), *map(figure, [*states, "Latency", "Today", "Failed"]), cell("Size")]
+        self.query_one(Table).show(titles, rows)
+        held = display.count(sum(info.keys_held for info in infos), "uniqueness key")
+        summary = f"{display.count(len(infos), 'queue')} · {held} held"
+        self.say("hint", cell(summary if infos else "No queues yet. A queue appears with its first task."))
+
+    def on_data_table_row_selected(self, event: Table.RowSelected) -> None:
+        self.app.push_screen(TasksScreen(self.inspector, self.pace, str(event.row_key.value)))

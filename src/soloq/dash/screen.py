@@ -1,0 +1,110 @@
+"""What the screens share: reading at a steady pace, and tables that keep their place."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from rich.text import Text
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+from textual.widgets import DataTable, Footer, Static
+
+from soloq import display
+from soloq.errors import SoloqError, StoreError
+from soloq.inspector import Inspector
+
+COLOURS = {
+    "active": "#7dcfff",
+    "pending": "#9d97ff",
+    "scheduled": "#d895f5",
+    "retry": "#e0af68",
+    "aggregating": "#4fd0da",
+    "archived": "#f7768e",
+    "completed": "#9ece6a",
+}
+BACK = Binding("escape,backspace", "app.pop_screen", "Back")
+
+
+def cell(text: str, style: str = "", most: int = 200) -> Text:
+    """Textual would read a plain string as markup."""
+    return Text(display.one_line(text, most), style, no_wrap=True)
+
+
+def figure(text: str, style: str = "") -> Text:
+    return Text(text, "dim" if text in ("0", "0s", "0%") else style, justify="right")
+
+
+class Table(DataTable[Text]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "select_cursor", "Open"),
+        Binding("j", "cursor_down", show=False),
+        Binding("k", "cursor_up", show=False),
+    ]
+
+    def __init__(self) -> None:
+        super().__init__(cursor_type="row", cursor_foreground_priority="renderable")
+
+    def show(self, titles: Sequence[Text], rows: Mapping[str, Sequence[Text]]) -> None:
+        """Replace the content. The cursor stays with its row, or where that row was."""
+        before, place, x, y = self.ordered_rows, self.cursor_row, self.scroll_x, self.scroll_y
+        chosen = str(before[place].key.value) if before else ""
+        self.clear(columns=True)
+        for index, title in enumerate(titles):
+            self.add_column(
+                title, width=max([title.cell_len, *(row[index].cell_len for row in rows.values())])
+            )
+        for key, row in rows.items():
+            self.add_row(*row, key=key)
+        self.move_cursor(row=list(rows).index(chosen) if chosen in rows else place, scroll=False)
+        self.scroll_to(x, y, animate=False, immediate=True)
+
+
+class LiveScreen(Screen[None]):
+    def __init__(self, inspector: Inspector, pace: float, *trail: str) -> None:
+        super().__init__()
+        self.inspector = inspector
+        self.pace = pace
+        self._trail = trail
+
+    def body(self) -> ComposeResult:
+        raise NotImplementedError
+
+    async def read(self) -> None:
+        raise NotImplementedError
+
+    def compose(self) -> ComposeResult:
+        steps = [cell(f" › {step}", most=40) for step in self._trail]  # noqa: RUF001
+        yield Static(
+            Text.assemble(("soloq", "bold"), *steps, cell(f"   {self.inspector.name}", "dim")), id="trail"
+        )
+        yield Static(id="problem")
+        yield from self.body()
+        yield Footer()
+
+    def on_screen_resume(self) -> None:
+        self.reload()
+
+    def on_screen_suspend(self) -> None:
+        self.workers.cancel_node(self)
+
+    def say(self, id: str, text: Text) -> None:
+        self.query_one(f"#{id}", Static).update(text)
+
+    @work(exclusive=True)
+    async def reload(self) -> None:
+        """Read now, and then at the pace."""
+        while True:
+            problem = ""
+            try:
+                await self.read()
+            except StoreError as error:
+                problem = display.outage(error)
+            except SoloqError as error:
+                problem = display.sentence(error)
+            self.say("problem", Text(display.visible(problem)))
+            self.query_one("#problem").display = bool(problem)
+            await asyncio.sleep(self.pace)

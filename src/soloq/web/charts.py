@@ -1,0 +1,100 @@
+"""The geometry of charts. Templates draw it as SVG, in a box of 100 by 100 that stretches to fit."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from soloq import display
+
+Values = Sequence[float | None]
+"""None is a gap."""
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    name: str
+    line: str
+    area: str
+
+
+@dataclass(frozen=True, slots=True)
+class Chart:
+    traces: list[Trace]
+    levels: list[str]
+    """The labels of the top, middle and bottom of the scale."""
+    readings: str
+    """JSON for the tooltip: the traces' names, then for each point its place, label and values."""
+
+
+def lines(
+    places: Sequence[float],
+    labels: Sequence[str | float],
+    series: Mapping[str, Values],
+    unit: Callable[[float], str] = display.compact,
+) -> Chart:
+    """`places` run from 0 to 100. A label that is a number is a Unix time."""
+    top = _top(series, unit)
+    traces = []
+    for name, values in series.items():
+        runs: list[list[tuple[float, float]]] = [[]]
+        for x, value in zip(places, values, strict=True):
+            if value is None:
+                runs.append([])
+            else:
+                runs[-1].append((x, 100 - 100 * value / top))
+        line = area = ""
+        for run in filter(None, runs):
+            points = " ".join(f"{x:.1f},{y:.1f}" for x, y in run)
+            line += f"M{points}h0"
+            area += f"M{run[0][0]:.1f},100 {points}V100z"
+        traces.append(Trace(name, line, area))
+    return Chart(traces, _levels(top, unit), _readings(places, labels, series, unit))
+
+
+def bars(labels: Sequence[str], series: Mapping[str, Sequence[int]]) -> Chart:
+    """One bar for each label, with the series stacked from the bottom up."""
+    top = _top({"sum": [sum(stack) for stack in zip(*series.values(), strict=True)]}, display.compact)
+    step = 100 / len(labels)
+    width = min(step * 0.7, 7)
+    places = [step * (index + 0.5) for index in range(len(labels))]
+    floors, traces = [100.0] * len(labels), []
+    for name, values in series.items():
+        area = ""
+        for index, value in enumerate(values):
+            if height := 100 * value / top:
+                area += f"M{places[index] - width / 2:.2f},{floors[index]:.2f}"
+                area += f"v-{height:.2f}h{width:.2f}v{height:.2f}z"
+                floors[index] -= height
+        traces.append(Trace(name, "", area))
+    return Chart(traces, _levels(top, display.compact), _readings(places, labels, series, "{:,.0f}".format))
+
+
+def _top(series: Mapping[str, Values], unit: Callable[[float], str]) -> float:
+    """A round number at or above every value, whose half is round too."""
+    highest = max((value or 0 for values in series.values() for value in values), default=0)
+    sizes = (86400, 3600, 60) if unit is display.duration else ()
+    size = next((size for size in sizes if highest > size), 1)
+    highest = max(highest / size, 1.01)
+    magnitude = 10.0 ** math.floor(math.log10(highest))
+    return size * next(step * magnitude for step in (1, 2, 4, 6, 8, 10) if step * magnitude >= highest)
+
+
+def _levels(top: float, unit: Callable[[float], str]) -> list[str]:
+    return [unit(top), unit(top / 2), "0"]
+
+
+def _readings(
+    places: Sequence[float],
+    labels: Sequence[str | float],
+    series: Mapping[str, Values],
+    unit: Callable[[float], str],
+) -> str:
+    points = [
+        [round(x, 1), label, *map(unit, values)]
+        for x, label, *values in zip(places, labels, *series.values(), strict=True)
+        if None not in values
+    ]
+    return json.dumps([list(series), *points], separators=(",", ":"))

@@ -1,0 +1,142 @@
+"""The ASGI app: its addresses, and what stands around every request."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import Message, Receive, Scope, Send
+
+from soloq import display, values
+from soloq.app import App
+from soloq.client import Client
+from soloq.errors import SoloqError, StoreError, UsageError
+from soloq.inspector import Inspector
+from soloq.web import actions, fleet, guard, keys, queues, tasks
+from soloq.web.visit import STATIC, Formatter, Site, Visit
+
+_PAGES: dict[str, Callable[[Visit], Response]] = {
+    "": queues.overview,
+    "charts": queues.all_charts,
+    "groups": queues.groups,
+    "queue": tasks.listing,
+    "task": tasks.detail,
+    "download": tasks.download,
+    "find": tasks.find,
+    "unique": keys.overview,
+    "key": keys.detail,
+    "servers": fleet.servers,
+    "schedules": fleet.schedules,
+    "schedule": fleet.schedule,
+    "redis": fleet.redis,
+}
+_ACTIONS = {"act/tasks": actions.on_tasks, "act/queue": actions.on_queue, "act/key": actions.on_key}
+_LARGEST_FORM = 2**20
+_UNWATCHED_SAMPLING = 10
+
+
+class Dashboard:
+    """Mount it under any path: `api.mount("/queues", Dashboard(app, auth=Password(secret)))`.
+
+    source: an App, a Client, an Inspector or a URL. None means SOLOQ_URL.
+    auth: required. A `Password`; or a function of the request, `def` or `async def`, that returns True,
+        False or a Response; or "none".
+    read_only: refuse every action.
+    allowed_hosts: the names that it answers to besides loopback's. With authentication, any by default.
+    format_payload, format_result: given a task's type and bytes, return the text to show in their place.
+    """
+
+    def __init__(
+        self,
+        source: App | Client | Inspector | str | None = None,
+        *,
+        auth: guard.Auth | None = None,
+        read_only: bool = False,
+        allowed_hosts: Iterable[str] = (),
+        format_payload: Formatter | None = None,
+        format_result: Formatter | None = None,
+    ) -> None:
+        self._guard = guard.Guard(auth, allowed_hosts, read_only)
+        self.site = Site(_inspector(source), read_only, {"payload": format_payload, "result": format_result})
+        self._app = Starlette(
+            routes=[
+                *(Route(f"/{path}", self._endpoint(page)) for path, page in _PAGES.items()),
+                *(Route(f"/{path}", self._endpoint(act), methods=["POST"]) for path, act in _ACTIONS.items()),
+                Mount("/static", StaticFiles(directory=STATIC)),
+            ],
+            exception_handlers={404: self._no_such_page},
+            lifespan=self._sampling,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(guard.HEADERS)
+                if "etag" in headers:
+                    # Only static files have one, and their addresses change with their content.
+                    headers["cache-control"] = "private, max-age=86400"
+            await send(message)
+
+        refusal = await self._guard.refusal(Request(scope)) if scope["type"] == "http" else None
+        await (refusal or self._app)(scope, receive, send_guarded)
+
+    def _endpoint(self, handler: Callable[[Visit], Response]) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(request: Request) -> Response:
+            body = b""
+            async for chunk in request.stream():
+                if len(body := body + chunk) > _LARGEST_FORM:
+                    return Response("The form is larger than 1 MiB: select fewer tasks.", 413)
+            return await run_in_threadpool(_answer, handler, Visit(self.site, request, body))
+
+        return endpoint
+
+    def _no_such_page(self, request: Request, _: Exception) -> Response:
+        return Visit(self.site, request).problem(404, "Not found", "The dashboard has no such page.")
+
+    @asynccontextmanager
+    async def _sampling(self, _: Starlette) -> AsyncIterator[None]:
+        """Keep the charts filled while nobody looks. A mounted app gets no lifespan, and so does not."""
+
+        async def sample() -> None:
+            while True:
+                with suppress(SoloqError):
+                    self.site.recorder.record_all(await self.site.inspector.stats.aio())
+                await asyncio.sleep(_UNWATCHED_SAMPLING)
+
+        sampler = asyncio.create_task(sample())
+        try:
+            yield
+        finally:
+            sampler.cancel()
+            await asyncio.wait([sampler])
+
+
+def _inspector(source: object) -> Inspector:
+    if isinstance(source, Inspector):
+        return source
+    if isinstance(source, App | Client):
+        return Inspector.on(source.client if isinstance(source, App) else source)
+    if source is None or isinstance(source, str):
+        # Someone is waiting, and would rather hear soon that Redis is down.
+        return Inspector(source, redis_timeout=2)
+    raise UsageError(f"Dashboard needs an App, a Client, an Inspector or a URL, not {values.brief(source)}")
+
+
+def _answer(handler: Callable[[Visit], Response], visit: Visit) -> Response:
+    try:
+        return handler(visit)
+    except StoreError as error:
+        banner = display.outage(error)
+        return visit.problem(503, "Waiting for Redis", "This page will return by itself.", banner=banner)
+    except SoloqError as error:
+        status, title = (404, "Not found") if isinstance(error, LookupError) else (400, "That cannot be done")
+        return visit.problem(status, title, display.sentence(error))

@@ -1,0 +1,109 @@
+"""The pages about all queues: the overview, the charts and the groups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from starlette.responses import Response
+
+from soloq import display
+from soloq.recorder import COUNTS, SPANS, longest_wait
+from soloq.snapshots import QueueInfo
+from soloq.web import charts
+from soloq.web.visit import Visit
+
+_DAYS = ("7", "30", "90")
+_SORTS = ("queue", *display.STATES, "latency", "processed", "failed")
+_UNITS: dict[str, Callable[[float], str]] = {"latency": display.duration, "error": "{:.3g}%".format}
+_HEADLINES = ("size", "processed", "failed", "latency")
+_SHORTEST_CHART = 30
+
+
+def totals(infos: Sequence[QueueInfo]) -> dict[str, float]:
+    fields = (*display.STATES, "size", "processed", "failed", "keys_held", "waiting_for_key")
+    sums: dict[str, float] = {field: sum(map(attrgetter(field), infos)) for field in fields}
+    return sums | {"latency": longest_wait(infos)}
+
+
+def live(visit: Visit, queue: str | None, names: Sequence[str] = _HEADLINES) -> dict[str, Any]:
+    """What the templates need for the live charts of one queue, or of all."""
+    span = visit.choice("span", SPANS, "5m")
+    series = visit.site.recorder.series(queue, SPANS[span])
+    rates = zip(series["processed"], series["failed"], strict=True)
+    series["error"] = [min(100 * (failed or 0) / done, 100) if done else done for done, failed in rates]
+    times = [round(moment or 0, 1) for moment in series["at"]]
+    covered = max(times[-1] - times[0] if times else 0, _SHORTEST_CHART)
+    places = [100 - 100 * (times[-1] - moment) / covered for moment in times]
+    return {
+        "span": span,
+        "spans": SPANS,
+        "covered": covered,
+        "latest": {name: values[-1] if values else None for name, values in series.items()},
+        "charts": {
+            name: charts.lines(places, times, {name: series[name]}, _UNITS.get(name, display.compact))
+            for name in names
+        },
+    }
+
+
+def _daily(visit: Visit, infos: Sequence[QueueInfo]) -> dict[str, Any]:
+    days = visit.choice("days", _DAYS, "30")
+    return {"days": days, "choices": _DAYS, "chart": visit.site.history.chart(infos, int(days))}
+
+
+def _sampled(visit: Visit) -> list[QueueInfo]:
+    infos = visit.inspector.stats()
+    visit.site.recorder.record_all(infos)
+    return infos
+
+
+def overview(visit: Visit) -> Response:
+    if not (infos := _sampled(visit)):
+        return visit.page("welcome.html", "")
+    sort, wanted = visit.choice("sort", _SORTS, "queue"), visit.query.get("name", "").casefold()
+    matching = [info for info in infos if wanted in info.queue.casefold()]
+    matching.sort(key=attrgetter(sort), reverse=sort != "queue")
+    paging = visit.paging(len(matching), 50)
+    return visit.page(
+        "overview.html",
+        "",
+        count=len(infos),
+        infos=paging.of(matching),
+        largest=max(info.size for info in infos) or 1,
+        paging=paging,
+        sort=sort,
+        total=totals(infos),
+        live=live(visit, None),
+        daily=_daily(visit, infos),
+    )
+
+
+def all_charts(visit: Visit) -> Response:
+    if queue := visit.query.get("queue"):
+        infos = visit.inspector.stats([queue])
+        visit.site.recorder.record(infos[0])
+    elif not (infos := _sampled(visit)):
+        return visit.page("welcome.html", "")
+    names = (*_HEADLINES, *COUNTS[1:], "error")
+    return visit.page(
+        "charts.html",
+        "",
+        queue=queue,
+        total=infos[0] if queue else totals(infos),
+        live=live(visit, queue, names),
+        daily=_daily(visit, infos),
+    )
+
+
+def groups(visit: Visit) -> Response:
+    infos = visit.inspector.stats()
+    paging = visit.paging(sum(info.groups for info in infos), 25)
+    rows, skip = list[Any](), paging.start
+    for info in infos:
+        if skip < info.groups and len(rows) < paging.size:
+            found = visit.inspector.groups(info.queue)[skip : skip + paging.size - len(rows)]
+            rows += [(info.queue, group) for group in found]
+        skip = max(skip - info.groups, 0)
+    return visit.page("groups.html", "groups", rows=rows, paging=paging)

@@ -1,0 +1,85 @@
+"""The pages about one queue's tasks."""
+
+from __future__ import annotations
+
+from starlette.responses import RedirectResponse, Response
+
+from soloq import display
+from soloq.errors import TaskNotFoundError, UsageError
+from soloq.info import TaskInfo
+from soloq.inspector import STATES_FOR
+from soloq.snapshots import GroupInfo, Page
+from soloq.web import queues
+from soloq.web.actions import VERBS
+from soloq.web.visit import Visit
+
+_SIZES = ("25", "100")
+_GROUPS_OFFERED = 200
+_GONE = "A task that succeeds is deleted at once, unless it has a retention."
+
+
+def _actions(state: str) -> list[str]:
+    """Cancelling a task that waits would only archive it, so that is offered for running ones alone."""
+    return [do for do in VERBS if state in STATES_FOR[do] and (do != "cancel" or state == "active")]
+
+
+def listing(visit: Visit) -> Response:
+    info = visit.inspector.queue_info(queue := visit.need("queue"))
+    visit.site.recorder.record(info)
+    state = visit.choice("state", display.STATES, "pending")
+    size, type = int(visit.choice("size", _SIZES, _SIZES[0])), visit.query.get("type")
+    group, groups, total = None, list[GroupInfo](), info.count(state)
+    if state == "aggregating":
+        groups = visit.inspector.groups(queue)
+        group = visit.query.get("group") or (groups[0].group if groups else None)
+        total = sum(each.size for each in groups if each.group == group)
+    paging = visit.paging(total, size)
+    start = visit.number("cursor", 0) if type else paging.start
+    tasks: Page[TaskInfo] = Page([], 0, None)
+    if total:
+        tasks = visit.inspector.tasks(queue, state, group=group, type=type, size=size, cursor=start)
+    return visit.page(
+        "queue.html",
+        "",
+        info=info,
+        state=state,
+        type=type,
+        group=group,
+        groups=[each for index, each in enumerate(groups) if index < _GROUPS_OFFERED or each.group == group],
+        tasks=tasks,
+        start=start,
+        paging=paging,
+        sizes=_SIZES,
+        actions=_actions(state),
+        live=queues.live(visit, queue),
+    )
+
+
+def detail(visit: Visit) -> Response:
+    try:
+        task = visit.inspector.task(visit.need("queue"), visit.need("id"))
+    except TaskNotFoundError as error:
+        return visit.problem(404, "No such task", display.sentence(error), hint=_GONE)
+    return visit.page("task.html", "", task=task, actions=_actions(task.state))
+
+
+def download(visit: Visit) -> Response:
+    part = visit.choice("part", visit.site.formatters)
+    if visit.site.formatters[part]:
+        raise UsageError(f"this dashboard shows a {part} only through format_{part}")
+    task = visit.inspector.task(visit.need("queue"), visit.need("id"))
+    headers = {"content-disposition": f'attachment; filename="{part}.bin"'}
+    return Response(getattr(task, part), media_type="application/octet-stream", headers=headers)
+
+
+def find(visit: Visit) -> Response:
+    id = visit.need("id")
+    tasks = visit.inspector.find(id)
+    if not tasks and id.strip() not in (id, ""):
+        tasks = visit.inspector.find(id.strip())
+    if not tasks:
+        text = f"No queue has a task with the id “{display.one_line(id)}”."
+        return visit.problem(404, "No such task", text, hint=_GONE)
+    if len(tasks) == 1:
+        return RedirectResponse(visit.link("task", queue=tasks[0].queue, id=tasks[0].id), 303)
+    return visit.page("found.html", "", tasks=tasks)
