@@ -78,7 +78,15 @@ def _sortable(value: Any) -> Any:
     try:
         return msgspec.to_builtins(value, order="sorted", str_keys=True, enc_hook=_dump_model)
     except TypeError:
-        return _sort_sets(msgspec.to_builtins(value, str_keys=True, enc_hook=_dump_model), value)
+        return _sorted_by_json(value)
+
+
+def _sorted_by_json(value: Any) -> Any:
+    return _sort_sets(msgspec.to_builtins(value, str_keys=True, enc_hook=_dump_model), value)
+
+
+def encode_nested_sets(value: Any) -> bytes:
+    return encode(_sorted_by_json(value))
 
 
 def encode(value: Any) -> bytes:

@@ -62,6 +62,11 @@ class Pair(NamedTuple):
     colours: set[Colour]
 
 
+@dataclass
+class Tree:
+    children: list["Tree"]
+
+
 def taking(kind):
     """A task function of one parameter, and what a worker would pass it for a payload."""
 
@@ -97,6 +102,7 @@ def taking(kind):
         (Any, {"b": [1, None], "a": 1.5}),
         (dict[str, object], {"a": [1]}),
         (Row, {"x": 1}),
+        (Tree, Tree([Tree([])])),
         (Pair, Pair(1, set(Colour))),
         (list[Lean], [Lean(), Lean(1, set(Colour))]),
         (Model | None, Model(UserID=1, tags={"b", "a"})),
@@ -184,6 +190,7 @@ def bytes_of_sets():
     words = set("abcdefgh")
     values = {
         set[str]: words,
+        set[frozenset[str]]: {frozenset({word, "x", "y"}) for word in words},
         dict[int, set[str]]: {1: words},
         Model: Model(UserID=1, tags=words),
         set[Point]: {Point(1, frozenset(words)), Point(2, frozenset(words))},

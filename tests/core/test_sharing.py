@@ -116,7 +116,7 @@ def test_forked_processes_race_on_a_client_that_was_already_used(client, redis):
     client.enqueue(Task("t"))
     asyncio.run(client.aenqueue(Task("t")))
     fork = multiprocessing.get_context("fork")
-    start, outcomes = fork.Barrier(8), fork.SimpleQueue()
+    start, outcomes = fork.Barrier(50), fork.SimpleQueue()
 
     def race():
         start.wait()
@@ -124,18 +124,18 @@ def test_forked_processes_race_on_a_client_that_was_already_used(client, redis):
         asyncio.run(client.aenqueue(Task("t")))
         outcomes.put(outcome if isinstance(outcome, Exception) else outcome.id)
 
-    children = [fork.Process(target=race) for _ in range(8)]
+    children = [fork.Process(target=race) for _ in range(50)]
     for child in children:
         child.start()
+    heard = [outcomes.get() for _ in children]
     for child in children:
         child.join()
-    assert [child.exitcode for child in children] == [0] * 8
-    heard = [outcomes.get() for _ in children]
+    assert [child.exitcode for child in children] == [0] * 50
     (winner,) = [outcome for outcome in heard if isinstance(outcome, str)]
-    assert [outcome.task_id for outcome in heard if outcome != winner] == [winner] * 7
+    assert [outcome.task_id for outcome in heard if outcome != winner] == [winner] * 49
     assert client.handle(winner).info().payload == b"intact"
     asyncio.run(client.aenqueue(Task("t")))
-    assert len(set(redis.lrange(PENDING, 0, -1))) == 12
+    assert len(set(redis.lrange(PENDING, 0, -1))) == 54
 
 
 def test_many_event_loops_share_a_client_and_leave_no_connections(client, redis):

@@ -70,7 +70,7 @@ class Arguments:
                 "Arguments", [_field(p, hints) for p in positional], bases=(base,), forbid_unknown_fields=True
             )
             self._decode = encoding.decoder(self._struct).decode
-            fields = msgspec.inspect.type_info(self._struct).fields  # type: ignore[attr-defined]
+            shape = msgspec.inspect.type_info(self._struct)
         except (NameError, TypeError, ValueError) as error:
             raise UsageError(
                 f"cannot use the annotations of task {name!r}: {error}. They must name, at run time, "
@@ -82,7 +82,8 @@ class Arguments:
         self._positional = len(positional)
         self._has_keywords = bool(keyword)
         self._is_simple = all(hints.get(p.name) in _SIMPLE for p in parameters)
-        self._has_models = any(fidelity.may_hold_models(field.type) for field in fields)
+        self._has_models = fidelity.may_hold_models(shape)
+        self._encode = encoding.encode_nested_sets if fidelity.nests_sets(shape) else encoding.encode
 
     def write(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bytes:
         try:
@@ -105,7 +106,7 @@ class Arguments:
                         "the annotation names, or annotate the type that you pass."
                     )
         # Written again from what came back, 1 and 1.0 for a float give the same bytes.
-        return payload if self._is_simple else encoding.encode(back)
+        return payload if self._is_simple else self._encode(back)
 
     def _read(self, payload: bytes) -> Any:
         try:

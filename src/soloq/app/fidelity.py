@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any, get_args, get_origin
 
 import msgspec
+from msgspec import inspect
 
 from soloq import encoding
 
@@ -39,12 +40,28 @@ def same(given: Any, back: Any) -> bool:
     return isinstance(given, list | tuple) and len(given) == len(back) and all(map(same, given, back))
 
 
-def may_hold_models(kind: msgspec.inspect.Type) -> bool:
-    if hasattr(kind, "fields") or isinstance(kind, msgspec.inspect.CustomType):
-        return True
-    inner = [getattr(kind, name, None) for name in ("type", "item_type", "value_type")]
-    inner += [*getattr(kind, "types", ()), *getattr(kind, "item_types", ())]
-    return any(may_hold_models(each) for each in inner if each is not None)
+def _within(kind: inspect.Type, seen: set[int]) -> Iterator[inspect.Type]:
+    """Every type that `kind` is made of."""
+    parts = [getattr(kind, name, None) for name in ("type", "item_type", "value_type")]
+    parts += [*getattr(kind, "types", ()), *getattr(kind, "item_types", ())]
+    for part in parts + [field.type for field in getattr(kind, "fields", ())]:
+        if part is not None and id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            yield from _within(part, seen)
+
+
+def may_hold_models(kind: inspect.Type) -> bool:
+    return any(
+        hasattr(part, "fields") or isinstance(part, inspect.CustomType) for part in _within(kind, set())
+    )
+
+
+def nests_sets(kind: inspect.Type) -> bool:
+    """Sets compare by inclusion, so sorting a set of them leaves it in hash order."""
+    sets = inspect.SetType, inspect.FrozenSetType
+    outer = (part for part in _within(kind, set()) if isinstance(part, sets))
+    return any(isinstance(inner, sets) for part in outer for inner in _within(part, set()))
 
 
 def _absent(stored: Any, kept: Any, path: str = "$") -> Iterator[tuple[dict[str, Any], str, str]]:
