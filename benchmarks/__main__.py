@@ -11,7 +11,7 @@ from benchmarks.environments import ROOT, BenchError, Contender, catalog
 from benchmarks.results import Results
 from benchmarks.rows import Row
 from benchmarks.run import run
-from benchmarks.suites import ROWS
+from benchmarks.suites import MEASUREMENTS, ROWS
 
 FULL = {"only": "*", "contenders": ",".join(catalog()), "rounds": 3, "scale": 1}
 QUICK = {
@@ -49,7 +49,8 @@ def chosen_rows(patterns: str) -> list[Row]:
             raise BenchError(f"No row matches {pattern!r}. --list prints them all.")
         chosen.update(found)
     baselines = {getattr(target, "baseline", None) for row in chosen for target in row.targets}
-    return [row for row in ROWS if row in chosen | baselines]
+    # Rows that are measured together are chosen together, or some would lack their best rival.
+    return [row for each in MEASUREMENTS if (chosen | baselines) & set(each.rows) for row in each.rows]
 
 
 def installed(options: argparse.Namespace, rows: list[Row]) -> list[Contender]:

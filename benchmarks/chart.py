@@ -7,7 +7,7 @@ from benchmarks.results import Results
 from benchmarks.rows import GO
 
 SHOWN = ("compare.drain-100", "compare.drain-def-10", "compare.enqueue-100", "compare.bulk")
-WIDTH, NAMES, BARS, STEP, MARGIN = 420, 72, 260, 22, 20
+WIDTH, NAMES, BARS, STEP, MARGIN = 450, 76, 290, 22, 20
 
 # A picture cannot see the theme of the page around it, so it brings its own background.
 STYLE = """
