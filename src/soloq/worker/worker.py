@@ -17,7 +17,7 @@ from soloq.store.enqueue import new_id
 from soloq.store.settings import check_server
 from soloq.values import Duration
 from soloq.worker.attempt import Attempt
-from soloq.worker.background import Health
+from soloq.worker.background import Health, run_on_new_loop
 from soloq.worker.engine import Engine, Plan
 from soloq.worker.queues import weights_of
 from soloq.worker.signals import handling_signals
@@ -77,10 +77,8 @@ class Worker:
 
     def run(self) -> None:
         """Serve until stopped. In the main thread TERM and INT stop it, and TSTP quiets it, as in Asynq."""
-        import uvloop
-
         with handling_signals(stop=self.stop, quiet=self.quiet):
-            uvloop.run(self.serve())
+            run_on_new_loop(self.serve())
 
     def stop(self) -> None:
         """Claim no more, and return once running tasks are done or put back. A second call ends the wait."""

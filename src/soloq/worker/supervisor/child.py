@@ -15,6 +15,7 @@ from soloq.errors import SoloqError, StoreError, StoreUnavailableError, UsageErr
 from soloq.store import Store
 from soloq.store.local import Local
 from soloq.worker.attempt import valid_text
+from soloq.worker.background import run_on_new_loop
 from soloq.worker.signals import handling_signals
 from soloq.worker.supervisor import logs, protocol
 from soloq.worker.supervisor.lifeline import Lifeline
@@ -53,8 +54,6 @@ def _load(config: Config, worker_id: str, cleanup: ExitStack) -> Worker:
 
 
 def _serve(worker: Worker, lifeline: Lifeline, url: str | None) -> Report:
-    import uvloop
-
     store = worker.app.client.store
     lifeline.attach(worker)
     lifeline.send(
@@ -62,7 +61,7 @@ def _serve(worker: Worker, lifeline: Lifeline, url: str | None) -> Report:
     )
     try:
         with handling_signals(stop=lifeline.stop, quiet=worker.quiet):
-            uvloop.run(worker.serve())
+            run_on_new_loop(worker.serve())
     except StoreUnavailableError as error:
         # Waiting does not mend a local store, which starts its own server.
         return protocol.Failed(

@@ -50,7 +50,7 @@ class Custody:
             if frozen_for > self._kill_after:
                 log.error("worker process %d is frozen by a stop signal, so it is killed", process.pid)
                 return process.kill(None)
-            if silent_for < _SILENT_AFTER or not process.serving or (process.leaving and process.outcome):
+            if silent_for < _SILENT_AFTER or process.outcome is not None:
                 self._attempts = {}
                 continue
             try:

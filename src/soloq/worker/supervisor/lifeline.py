@@ -10,10 +10,10 @@ import select
 import threading
 from contextlib import suppress
 from time import monotonic
-from typing import Any
 
 import msgspec
 
+from soloq.metrics import Timings
 from soloq.worker.attempt import Attempt, Stop
 from soloq.worker.engine import Engine
 from soloq.worker.supervisor import protocol, stuck
@@ -36,7 +36,7 @@ class Lifeline(threading.Thread):
         self._sending = threading.Lock()
         self._config = config
         self._worker: Worker | None = None
-        self._timings: Any = None
+        self._timings: Timings | None = None
         self._metrics_at = 0.0
         self._loop_answered = True
         self._complained_of: set[Attempt] = set()
@@ -44,8 +44,6 @@ class Lifeline(threading.Thread):
 
     def attach(self, worker: Worker) -> None:
         if self._config.metrics:
-            from soloq.metrics import Timings
-
             self._timings = Timings()
             worker.observers.append(self._timings.observe)
         worker.on_started = lambda: self.send(protocol.Serving())

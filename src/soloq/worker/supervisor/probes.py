@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
 from soloq.errors import SoloqError, StoreError, UsageError
+from soloq.metrics import CONTENT_TYPE, render
 from soloq.store import leases
 from soloq.worker.supervisor.supervisor import Supervisor
 
@@ -29,7 +30,7 @@ class Answer(NamedTuple):
 async def _unready(supervisor: Supervisor) -> str | None:
     if supervisor.status != "active":
         return "shutting down" if supervisor.status == "closed" else "quiet"
-    serving = [p.loaded for p in supervisor.processes.values() if p.loaded and p.serving and not p.leaving]
+    serving = [p.loaded for p in supervisor.processes.values() if p.loaded and p.served and not p.leaving]
     if not serving:
         return "no worker process is serving"
     store = supervisor.store_of(serving[0])
@@ -41,12 +42,6 @@ async def _unready(supervisor: Supervisor) -> str | None:
     return None
 
 
-def _metrics(supervisor: Supervisor) -> Answer:
-    from soloq.metrics import CONTENT_TYPE, merge, render
-
-    return Answer(HTTPStatus.OK, render(snapshot=merge(supervisor.metrics())).decode(), CONTENT_TYPE)
-
-
 async def _answer(supervisor: Supervisor, path: str) -> Answer:
     if path == "/healthz":
         return Answer(HTTPStatus.OK, "ok\n")
@@ -55,7 +50,7 @@ async def _answer(supervisor: Supervisor, path: str) -> Answer:
         return Answer(HTTPStatus.SERVICE_UNAVAILABLE if reason else HTTPStatus.OK, f"{reason or 'ok'}\n")
     if path == "/metrics":
         try:
-            return _metrics(supervisor)
+            return Answer(HTTPStatus.OK, render(supervisor.metrics()).decode(), CONTENT_TYPE)
         except SoloqError as error:
             return Answer(HTTPStatus.NOT_IMPLEMENTED, f"{error}\n")
     return Answer(HTTPStatus.NOT_FOUND, "try /healthz, /readyz or /metrics\n")

@@ -9,7 +9,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
 import msgspec
@@ -30,9 +29,8 @@ class Process:
 
     def __init__(self, config: Config, on_report: Callable[[Report], None]) -> None:
         self.worker_id = new_id()
-        self.started_at = monotonic()
         self.loaded: protocol.Loaded | None = None
-        self.serving = False
+        self.served = False
         self.leaving = False
         self.heard = False
         """Set by every report, for whoever watches to clear."""
@@ -100,7 +98,6 @@ class Process:
         self._close_pipes()
         if self._deadline is not None:
             self._deadline.cancel()
-        self.serving = False
         self._popen.returncode = os.waitstatus_to_exitcode(status)
         self.ended.set_result(self._popen.returncode)
 
@@ -139,7 +136,7 @@ class Process:
             case protocol.Loaded():
                 self.loaded = report
             case protocol.Serving():
-                self.serving = True
+                self.served = True
             case protocol.Leaving(seconds):
                 self.expect_exit_in(seconds)
             case protocol.Handover(left):

@@ -10,9 +10,9 @@ import subprocess
 import sys
 from contextlib import suppress
 from time import monotonic
-from typing import Any
 
 from soloq.errors import SoloqError, StoreError, StoreUnavailableError, UsageError
+from soloq.metrics import Snapshot, merge
 from soloq.store import Store
 from soloq.worker.background import Health
 from soloq.worker.supervisor import guard, protocol
@@ -27,6 +27,8 @@ _PAUSES = (0, 0.25, 0.5, 1, 2, 5)
 # A process that lived this long starts the pauses afresh.
 _STEADY_AFTER = 10.0
 _SETTLE_TRIES = 3
+# Wrappers such as timeout(1) deliver one signal twice.
+_SAME_SIGNAL_WITHIN = 0.2
 
 
 class Supervisor:
@@ -36,16 +38,17 @@ class Supervisor:
         self._config = config
         self._count = processes
         self._health = Health()
-        self._stores: dict[tuple[Any, ...], Store] = {}
+        self._stores: dict[tuple[str, str, float], Store] = {}
         self._guard: subprocess.Popen[bytes] | None = None
         self._winding_down = asyncio.Event()
+        self._closed = asyncio.Event()
+        self._closed_at = 0.0
         self._has_served = False
         self._failure: BaseException | None = None
-        self._past_metrics: list[Any] = []
+        self._past_metrics = merge([])
         self.processes: dict[int, Process] = {}
         self.status = "active"
         """Asynq's word for it: active, stopped (quiet) or closed (shutting down)."""
-        self._closed = asyncio.Event()
 
     async def run(self) -> None:
         """In the main thread. Raises why the app cannot be served, if its first start fails."""
@@ -77,6 +80,9 @@ class Supervisor:
     def stop(self) -> None:
         """A second call ends the wait for running tasks."""
         again = self.status == "closed"
+        if again and monotonic() - self._closed_at < _SAME_SIGNAL_WITHIN:
+            return
+        self._closed_at = monotonic()
         if self._failure is None:
             log.info(
                 "stopping running tasks now" if again else "stopping; signal again to stop running tasks"
@@ -98,28 +104,27 @@ class Supervisor:
             self._stores[place] = Store(loaded.url, prefix=loaded.prefix, redis_timeout=loaded.timeout)
         return self._stores[place]
 
-    def metrics(self) -> list[Any]:
-        """A snapshot for each process, and one for all that have ended, so that no counter falls."""
-        return self._past_metrics + [p.metrics for p in self.processes.values() if p.metrics is not None]
+    def metrics(self) -> Snapshot:
+        """Processes that have ended still count, so that no counter falls."""
+        return merge([self._past_metrics, *(p.metrics for p in self.processes.values() if p.metrics)])
 
     async def _keep_one_running(self) -> None:
         failures = 0
         while self.status == "active":
+            started_at, served = monotonic(), False
             try:
                 process, held = await self._run_one()
+                outcome, served = process.outcome or self._unplanned_end(process, held), process.served
             except OSError as error:
-                outcome: Any = protocol.Failed("app", f"a worker process could not be started: {error}")
-            else:
-                outcome = process.outcome
-                if isinstance(outcome, protocol.Done) and outcome.for_good:
-                    return
-                if isinstance(outcome, protocol.Done) or monotonic() - process.started_at > _STEADY_AFTER:
-                    failures = 0
-                outcome = outcome or self._unplanned_end(process, held)
+                outcome = protocol.Failed("app", f"a worker process could not be started: {error}")
+            if isinstance(outcome, protocol.Done) and outcome.for_good:
+                return
+            if not isinstance(outcome, protocol.Failed) or monotonic() - started_at > _STEADY_AFTER:
+                failures = 0
             if isinstance(outcome, protocol.Failed):
                 pause = _PAUSES[min(failures, len(_PAUSES) - 1)]
                 failures += 1
-                self._on_failure(outcome, pause)
+                self._on_failure(outcome, pause, served=served)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._winding_down.wait(), pause)
 
@@ -131,14 +136,17 @@ class Supervisor:
             return protocol.Failed("app", f"worker process {process.pid} {process.fate}{tasks}")
         return None
 
-    def _on_failure(self, failed: protocol.Failed, pause: float) -> None:
-        # Once the app is known to work, or if Redis is merely away, trying again may help.
-        hopeless = self._config.burst if failed.kind == "unreachable" else not self._has_served
+    def _on_failure(self, failed: protocol.Failed, pause: float, *, served: bool) -> None:
+        if self._config.burst:
+            # Someone waits for its end, so it outlasts only a crash in mid-work.
+            hopeless = failed.kind != "app" or not served
+        else:
+            hopeless = failed.kind != "unreachable" and not self._has_served
         if self._failure is not None:
             return
         if self.status != "active":
             log.error("%s", failed.text)
-        elif hopeless or (self._config.burst and pause == _PAUSES[-1] and failed.kind != "app"):
+        elif hopeless:
             self._failure = _ERRORS[failed.kind](failed.text)
             self.stop()
         else:
@@ -166,9 +174,7 @@ class Supervisor:
         del self.processes[process.pid]
         self._tell_guard()
         if process.metrics is not None:
-            from soloq.metrics import merge
-
-            self._past_metrics = [merge([*self._past_metrics, process.metrics])]
+            self._past_metrics = merge([self._past_metrics, process.metrics])
         if custody is None or watching is None or process.loaded is None:
             return process, 0
         watching.cancel()

@@ -1,0 +1,108 @@
+"""Handlers that misbehave. Each notes what it does in the folder SOLOQ_TEST_FOLDER."""
+
+import asyncio
+import ctypes
+import logging
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import soloq
+
+FOLDER = Path(os.environ["SOLOQ_TEST_FOLDER"])
+
+
+def note(*words):
+    with open(FOLDER / "notes", "a") as file:
+        file.write(" ".join(map(str, (os.getpid(), *words))) + "\n")
+
+
+def lifespan(app):
+    if (FOLDER / "broken").exists():
+        raise RuntimeError("the database is away")
+    yield
+    note("closed")
+
+
+app = soloq.App(lifespan=lifespan, retry_delay=3600)
+
+
+def released():
+    return (FOLDER / "release").exists()
+
+
+@app.middleware
+def noting(task):
+    note("start", task.type)
+    yield
+    note("end", task.type)
+
+
+@app.on_archive
+def archived(task, error):
+    note("archived", task.type, type(error).__name__)
+
+
+@app.handler("quick")
+def quick(task):
+    logging.getLogger("mine").info("got %s", task.payload.decode(), extra={"size": len(task.payload)})
+
+
+@app.handler("fail")
+def fail(task):
+    raise ValueError(task.payload.decode())
+
+
+@app.handler("deaf*")
+def deaf(task):
+    while not released():
+        time.sleep(0.01)
+
+
+@app.handler("polite")
+async def polite(task):
+    while not released():
+        await asyncio.sleep(0.01)
+
+
+@app.handler("until stopping")
+def until_stopping(task):
+    while not soloq.current().stopping:
+        time.sleep(0.01)
+
+
+@app.handler("block the loop")
+async def block_the_loop(task):
+    deaf(task)
+
+
+@app.handler("hold the lock")
+def hold_the_lock(task):
+    # Calls through PyDLL keep the interpreter lock. This one lasts until the pipe is opened for writing.
+    ctypes.PyDLL(None).open(bytes(FOLDER / "pipe"), os.O_RDONLY)
+
+
+@app.handler("die")
+def die(task):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@app.handler("leave a subprocess")
+def leave_a_subprocess(task):
+    note("subprocess", subprocess.Popen(["sleep", "600"]).pid)
+    hold_the_lock(task)
+
+
+@app.handler("pool")
+def pool(task):
+    method = task.payload.decode()
+    with multiprocessing.get_context(method).Pool(1) as workers:
+        total = sum(workers.map(abs, [-1, -2]))
+        # Leaving the block then has to end a busy process, with TERM.
+        workers.apply_async(time.sleep, [600])
+    echoed = subprocess.run([sys.executable, "-S", "-c", "print(4)"], capture_output=True, check=True).stdout
+    note("sum", method, total + int(echoed))

@@ -1,0 +1,59 @@
+"""Handlers that will not stop."""
+
+import pytest
+
+from tests.supervisor.command import alive
+
+
+def test_a_process_with_a_stuck_thread_is_drained_and_killed_and_only_that_task_is_charged(scene):
+    scene.start("--kill-after=0.1")
+    neighbour = scene.running("until stopping")
+    task = scene.running("deaf", timeout=0.1, unique=True)
+    info = scene.reaches(task, "retry")
+    assert not alive(scene.pids("start deaf"))
+    assert info.retried == 1
+    assert info.last_error.startswith("TaskTimeoutError")
+    assert "in deaf" in info.traceback
+    assert info.next_process_at.timestamp() - info.last_failed_at.timestamp() > 3000
+    assert (neighbour.info().state, neighbour.info().retried) == ("completed", 0)
+    scene.reaches(scene.enqueue("quick"), "completed")
+
+
+@pytest.mark.parametrize("type", ["deaf", "block the loop", "hold the lock"])
+def test_a_time_out_leads_to_a_kill_wherever_the_handler_is_stuck(scene, type):
+    scene.start("--kill-after=0.1", "--shutdown-timeout=0")
+    neighbour = scene.running("polite")
+    task = scene.running(type, timeout=0.3, max_retry=0)
+    scene.noted(f"archived {type} TaskTimeoutError")
+    assert task.info().last_error.startswith("TaskTimeoutError: the attempt ran past its time limit of 0.3")
+    scene.noted("start polite", 2)
+    assert neighbour.info().retried == 0
+
+
+@pytest.mark.parametrize("type", ["deaf", "hold the lock"])
+def test_a_cancel_leads_to_a_kill_and_frees_the_key(scene, type):
+    scene.start("--kill-after=0.1")
+    task = scene.running(type, unique=True)
+    assert task.cancel()
+    scene.noted(f"archived {type} TaskCancelledError")
+    assert not alive(scene.pids(f"start {type}"))
+    assert task.info().state == "archived"
+    assert scene.enqueue(type, unique=True, delay=3600).outcome == "created"
+
+
+def test_a_task_that_times_out_behind_a_blocked_loop_is_not_taken_for_stuck(scene):
+    scene.start("--kill-after=0.5", "--shutdown-timeout=0")
+    neighbour = scene.running("polite", timeout=1.5)
+    task = scene.running("block the loop", timeout=2)
+    assert scene.reaches(task, "retry").retried == 1
+    assert neighbour.info().retried == 0 or len(scene.pids("start polite")) == 2
+
+
+def test_a_handler_that_stops_within_the_grace_keeps_its_process(scene):
+    worker = scene.start()
+    task = scene.running("deaf")
+    assert task.cancel()
+    scene.release()
+    assert scene.noted("end deaf") == worker.serving()
+    scene.enqueue("quick")
+    assert scene.noted("end quick") == scene.pids("end deaf")
