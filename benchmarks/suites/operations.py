@@ -7,7 +7,7 @@ from functools import partial
 from math import ceil
 from statistics import median
 from urllib.error import HTTPError
-from urllib.parse import urlencode
+from urllib.parse import quote
 from urllib.request import ProxyHandler, build_opener
 
 import soloq
@@ -47,21 +47,19 @@ COMMANDS = {
         "cron-list": "cron list",
     }.items()
 }
-PATHS = (
-    "",
-    "charts",
-    "queue",
-    "task",
-    "find",
-    "groups",
-    "unique",
-    "key",
-    "servers",
-    "schedules",
-    "schedule",
-    "redis",
-)
-PAGES = {path: row(f"web-{path or 'overview'}", f"Dashboard: `/{path}`", 100) for path in PATHS}
+ADDRESSES = {
+    "overview": "",
+    "history": "?days=90",
+    "queue": "queue?queue=default&page={middle}",
+    "filter": "queue?queue=default&type=absent",
+    "task": "task?queue=default&id={task}",
+    "find": "find?id={task}",
+    "timed-locks": "unique?kind=timed",
+    "key": "key?queue=q0&name={key}",
+    "schedule": "schedule?id={schedule}",
+} | {name: name for name in ("charts", "groups", "unique", "servers", "schedules", "redis")}
+PAGES = {row(f"web-{name}", f"Dashboard: `/{path}`", 100): path for name, path in ADDRESSES.items()}
+COLD = row("web-cold", "Dashboard: the slowest first request for any of these", 100)
 RUN_ALL = row("hold-run", "Redis held by running all scheduled tasks", 20)
 ON_PENDING = {
     action: row(f"hold-{action}", f"Redis held by `{action}` on all pending tasks, for the first tenth", 20)
@@ -94,13 +92,13 @@ def fill(lab: Lab, inspector: soloq.Inspector) -> None:
     lab.wait(range(2 * side + active))
 
 
-def timed(read: Callable[[], object]) -> Callable[[], float]:
+def timed(read: Callable[[], object], times: int = 5) -> Callable[[], float]:
     def once() -> float:
         start = time.perf_counter()
         read()
         return 1000 * (time.perf_counter() - start)
 
-    return lambda: median(once() for _ in range(5))
+    return lambda: median(once() for _ in range(times))
 
 
 def listings(inspector: soloq.Inspector, *states: str) -> Readings:
@@ -120,19 +118,17 @@ def dashboard(lab: Lab, inspector: soloq.Inspector) -> Readings:
     port = free_port()
     web = lab.start("web", lab.contender.command("soloq", "web", "--url", lab.url, "--port", str(port)))
     middle = max(1, inspector.queue_info(QUEUE).pending // PAGE_SIZE // 2)
-    task = inspector.tasks(QUEUE, "pending", page=middle).items[0]
-    queries = {
-        "queue": {"queue": QUEUE, "page": middle},
-        "task": {"queue": QUEUE, "id": task.id},
-        "find": {"id": task.id},
-        "key": {"queue": "q0", "name": inspector.keys("q0").items[0].name},
-        "schedule": {"id": wait_for(inspector.schedules, "the worker to list its schedule")[0].id},
+    subjects = {
+        "middle": middle,
+        "task": inspector.tasks(QUEUE, "pending", page=middle).items[0].id,
+        "key": quote(inspector.keys("q0").items[0].name),
+        "schedule": quote(wait_for(inspector.schedules, "the worker to list its schedule")[0].id),
     }
     browser = build_opener(ProxyHandler({}))
 
     def fetch(path: str) -> bytes:
         try:
-            with browser.open(f"http://127.0.0.1:{port}/{path}?{urlencode(queries.get(path, {}))}") as page:
+            with browser.open(f"http://127.0.0.1:{port}/{path.format_map(subjects)}") as page:
                 return page.read()
         except HTTPError as error:
             raise BenchError(f"/{path} gave {error.code}. The dashboard said:\n{web.last_words()}") from error
@@ -142,7 +138,8 @@ def dashboard(lab: Lab, inspector: soloq.Inspector) -> Readings:
             return fetch("servers")
 
     web.until(serving, "the dashboard to start")
-    for path, measured in PAGES.items():
+    yield COLD, lambda: max(timed(partial(fetch, path), times=1)() for path in PAGES.values())
+    for measured, path in PAGES.items():
         yield measured, timed(partial(fetch, path))
 
 
@@ -187,5 +184,5 @@ def million(lab: Lab) -> Readings:
     yield from bulk_actions(lab, inspector)
 
 
-READS = (STATS, QUEUE_INFO, *LISTINGS.values(), BY_TYPE, KEYS, *COMMANDS, *PAGES.values())
+READS = (STATS, QUEUE_INFO, *LISTINGS.values(), BY_TYPE, KEYS, *COMMANDS, *PAGES, COLD)
 MEASUREMENTS = [Measurement((*READS, RUN_ALL, *ON_PENDING.values(), REMOVE), million, once=True)]
