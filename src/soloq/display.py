@@ -135,7 +135,7 @@ def facts(task: TaskInfo) -> list[tuple[str, str]]:
         "Status": standing(task),
         "Progress": task.progress and progress(task.progress),
         "Retries": f"{task.retried} of {task.max_retry} spent",
-        **{name: at and f"{timestamp(at)} ({relative(at)})" for name, at in moments.items()},
+        **{name: at and f"{relative(at)} · {timestamp(at)}" for name, at in moments.items()},
         "Timeout": task.timeout and duration(task.timeout),
         "Retention": task.retention and duration(task.retention),
         "Group": task.group,

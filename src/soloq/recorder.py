@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
 
+from soloq.display import STATES
 from soloq.snapshots import QueueInfo
 
 SPANS = {"5m": 300, "1h": 3600, "24h": 86400}
-COUNTS = ("size", "pending", "active", "scheduled", "retry", "archived")
+COUNTS = ("size", *STATES)
 _FIELDS = (*COUNTS, "latency", "processed_total", "failed_total")
 _POINTS = 150
 _LONGEST_PAUSE = 45

@@ -16,7 +16,7 @@ from soloq.snapshots import QueueInfo
 
 _TRENDS = {"size": "Size {}", "processed": "Throughput {}/s", "failed": "Failures {}/s"}
 _SHORT = {"scheduled": "Sched.", "aggregating": "Aggr.", "archived": "Arch.", "completed": "Done"}
-_BAR = 16
+_BAR = 12
 _WIDE = 125
 
 

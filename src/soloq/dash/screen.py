@@ -53,11 +53,15 @@ class Table(DataTable[Text]):
         before, place, x, y = self.ordered_rows, self.cursor_row, self.scroll_x, self.scroll_y
         chosen = str(before[place].key.value) if before else ""
         self.clear(columns=True)
-        for index, title in enumerate(titles):
-            self.add_column(
-                title, width=max([title.cell_len, *(row[index].cell_len for row in rows.values())])
-            )
+        widths = [
+            max(text.cell_len for text in column) for column in zip(titles, *rows.values(), strict=True)
+        ]
+        # The last column takes the room that is left, less the cells' padding and a scroll bar.
+        widths[-1] = max(self.screen.size.width - sum(widths[:-1]) - 2 * len(widths) - 1, titles[-1].cell_len)
+        for title, width in zip(titles, widths, strict=True):
+            self.add_column(title, width=width)
         for key, row in rows.items():
+            row[-1].truncate(widths[-1], overflow="ellipsis")
             self.add_row(*row, key=key)
         self.move_cursor(row=list(rows).index(chosen) if chosen in rows else place, scroll=False)
         self.scroll_to(x, y, animate=False, immediate=True)

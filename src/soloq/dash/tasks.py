@@ -66,7 +66,7 @@ class TasksScreen(LiveScreen):
             page = await self.inspector.tasks.aio(
                 self._queue, self._state, group=self._group, type=self._type, size=_PAGE, cursor=start
             )
-            titles = [cell("Id"), cell("Type"), cell("Status"), figure("Retries"), cell("Payload")]
+            titles = [cell("Id"), cell("Type"), cell("Status"), figure("Retries"), cell("Error and payload")]
             rows = {task.id: _row(task) for task in page}
             total, self._next = page.total or 0, page.next_cursor
         self.query_one(Table).show(titles, rows)

@@ -22,10 +22,10 @@ function toast(text, failed) {
   toastTimer = setTimeout(() => ($("#toast").textContent = ""), failed ? 12000 : 5000);
 }
 
-function show({ response, page }) {
+function show({ response, page }, onlyBanner) {
   if (!$("#banner", page)) return warn(`The dashboard answered with status ${response.status}. Reload the page.`);
   warn($("#banner", page).textContent.trim());
-  if (response.status === 503) return;
+  if (onlyBanner || response.status === 503) return;
   document.title = page.title;
   Idiomorph.morph($("main"), $("main", page), {
     callbacks: {
@@ -38,21 +38,29 @@ function show({ response, page }) {
 
 // Rows must not move under someone who is picking, confirming, copying or about to press a row's button.
 const busy = () =>
-  document.hidden || $("dialog").open || picks().some((box) => box.checked) || !getSelection().isCollapsed ||
-  $(".shifting td button:is(:hover, :focus-visible)");
+  $("dialog").open || picks().some((box) => box.checked) || !getSelection().isCollapsed ||
+  $(".shifting td button:focus-visible") || (matchMedia("(hover)").matches && $(".shifting td button:hover"));
+
+function showPace() {
+  const held = live && busy();
+  Object.assign($(".live"), { ariaPressed: live, textContent: held ? "Held" : live ? "Live" : "Frozen" });
+  $(".live").classList.toggle("held", Boolean(held));
+}
 
 async function refresh() {
-  if (live && !busy() && !$("main > #question")) {
+  if (live && !document.hidden && !$("main > #question")) {
     const turn = ++latest;
-    const slow = setTimeout(() => $("#banner").hidden && warn("Still waiting for Redis, so what you see is not current."), 5000);
+    const waiting = "Still waiting for an answer, so what you see is not current.";
+    const slow = setTimeout(() => $("#banner").hidden && warn(waiting), 5000);
     try {
-      const loaded = await load(location.pathname + location.search, { signal: AbortSignal.timeout(30000) });
-      if (turn === latest && !busy()) show(loaded);
+      const loaded = await load(location.pathname + location.search, { signal: AbortSignal.timeout(60000) });
+      if (turn === latest) show(loaded, !live || busy());
     } catch {
-      warn("The dashboard is not answering, so this page is out of date. Trying again…");
+      warn("The dashboard is not answering, so what you see is not current. Trying again…");
     }
     clearTimeout(slow);
   }
+  showPace();
   plan();
 }
 
@@ -76,6 +84,7 @@ async function act(form, button) {
   picks().forEach((box) => (box.checked = false));
   history.replaceState(null, "", response.url);
   show(loaded);
+  showPace();
   toast(said.textContent, said.className === "error");
 }
 
@@ -122,7 +131,6 @@ document.addEventListener("click", (event) => {
   }
   if (event.target.matches(".live")) {
     live = !live;
-    Object.assign(event.target, { ariaPressed: live, textContent: live ? "Live" : "Frozen" });
     refresh();
   }
 });
@@ -160,6 +168,8 @@ document.addEventListener("pointermove", ({ target, clientX }) => {
 
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 for (const select of document.querySelectorAll("[data-setting]")) select.value = settings.chosen[select.dataset.setting];
-$("[aria-current]", $(".tabs") ?? $("nav"))?.scrollIntoView({ block: "nearest", inline: "center" });
+for (const tab of document.querySelectorAll("nav > [aria-current]")) {
+  tab.parentNode.scrollLeft = tab.offsetLeft - (tab.parentNode.clientWidth - tab.offsetWidth) / 2;
+}
 countPicks();
 plan();
