@@ -80,6 +80,7 @@ class Grouper:
                 await self._look(out_of_turn=before == at_first)
                 while self._lanes:
                     await asyncio.wait(self._lanes)
+                    self._reap()
                 if self._delivered == before:
                     return self._delivered - at_first
         except asyncio.CancelledError:
@@ -91,7 +92,14 @@ class Grouper:
         for lane in self._lanes:
             lane.cancel()
         await asyncio.gather(*self._lanes, return_exceptions=True)
+        self._lanes.clear()
         self._taken.clear()
+
+    def _reap(self) -> None:
+        for lane in [lane for lane in self._lanes if lane.done()]:
+            self._lanes.remove(lane)
+            if not lane.cancelled():
+                lane.result()
 
     async def _look(self, *, out_of_turn: bool) -> None:
         store, queues = self._store, self._queues()
@@ -116,10 +124,9 @@ class Grouper:
             else:
                 self._taken.add((queue, seen.group))
                 self._ready.append((Group(store, queue, seen.group, self._id), aggregator))
-        while len(self._lanes) < min(_AT_ONCE, len(self._taken)) and self._ready:
-            lane = asyncio.create_task(self._lane(least_rest))
-            self._lanes.add(lane)
-            lane.add_done_callback(self._lanes.discard)
+        self._reap()
+        for _ in range(min(_AT_ONCE - len(self._lanes), len(self._ready))):
+            self._lanes.add(asyncio.create_task(self._lane(least_rest)))
 
     async def _lane(self, least_rest: float) -> None:
         while self._ready:

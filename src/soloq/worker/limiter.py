@@ -40,7 +40,7 @@ class Limiter:
         self._trading: asyncio.Task[None] | None = None
         self._wanted = False
         self._timer: asyncio.TimerHandle | None = None
-        self._closed = False
+        self._tends = True
 
     async def gate(self, applied: AppliedLimit, task: Task, call_next: CallNext) -> Any:
         attempt = cast(Attempt, CURRENT.get())
@@ -72,10 +72,19 @@ class Limiter:
         assert self._trading is not None
         await asyncio.wait([self._trading])
 
-    async def close(self) -> None:
-        self._closed = True
+    def stop_tending(self) -> None:
+        """From now on, call Redis only for this worker's own attempts."""
+        self._tends = False
+        self._set_timer(0)
+
+    def _set_timer(self, seconds: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
+        if self._tends:
+            self._timer = self._loop.call_later(max(seconds, _SHORTEST_REST), self.trade_soon)
+
+    async def close(self) -> None:
+        self.stop_tending()
         # A permit that is not returned comes back by itself, so an outage need not hold up the exit.
         if self._trading is not None:
             await asyncio.wait([self._trading], timeout=_REST_IN_OUTAGE)
@@ -86,11 +95,8 @@ class Limiter:
             while self._wanted or self._asks or self._returns:
                 self._wanted = False
                 again_in = await self._trade()
-                if self._timer is not None:
-                    self._timer.cancel()
                 self._wanted |= not again_in
-                if not self._closed:
-                    self._timer = self._loop.call_later(max(again_in, _SHORTEST_REST), self.trade_soon)
+                self._set_timer(again_in)
         finally:
             self._trading = None
 

@@ -32,8 +32,10 @@ log = logging.getLogger("soloq.worker")
 
 _SHOW_EVERY = SHOWN_SECONDS / 3
 _TRY_AGAIN_AFTER = 1.0
+_RESERVED_REST_MS = 250
 _READ_AGAIN_AFTER = 10.0
 _HOOK_TIMEOUT = 30
+_IDLE_REST = 86400.0
 
 
 class Scheduler:
@@ -107,17 +109,21 @@ class Scheduler:
 
     async def _keep_ticking(self) -> None:
         while True:
-            rest = values.LONGEST_DURATION / 1000
+            rest = _IDLE_REST
             try:
                 if slots := self._timetable.slots():
+                    started = self._now()
                     await self._pass(in_full=monotonic() >= self._show_at)
-                    soonest = min(slot.next or 0 for slot in slots)
+                    # A tick that was due and is still open is reserved by another process.
+                    soonest = min(
+                        slot.next if slot.next and slot.next > started else started + _RESERVED_REST_MS
+                        for slot in slots
+                    )
                     rest = min((soonest - self._now()) / 1000, self._show_at - monotonic())
             except StoreError as error:
                 self._health.failed(error)
                 rest = _TRY_AGAIN_AFTER
-            # A tick that is still open is reserved by another process.
-            await wait_for_event(self._kick, max(rest, 0.001) if rest > -0.05 else _TRY_AGAIN_AFTER / 4)
+            await wait_for_event(self._kick, max(rest, 0.001))
 
     def _now(self) -> int:
         return int((self._store_clock + monotonic()) * 1000)

@@ -63,11 +63,15 @@ class Services:
         """Work until cancelled."""
         for limit in self._app.limits.values():
             self._limiter(limit).trade_soon()
-        async with asyncio.TaskGroup() as parts:
-            parts.create_task(self._scheduler.serve())
-            if self._app.aggregators:
-                parts.create_task(self._grouper.run())
-            raise await asyncio.shield(self._crash)
+        try:
+            async with asyncio.TaskGroup() as parts:
+                parts.create_task(self._scheduler.serve())
+                if self._app.aggregators:
+                    parts.create_task(self._grouper.run())
+                raise await asyncio.shield(self._crash)
+        finally:
+            for limiter in self._limiters.values():
+                limiter.stop_tending()
 
     async def sweep(self) -> None:
         """Do what is due now, once."""

@@ -82,14 +82,20 @@ end
 -- Returns 0 if the group is ready and now held by this worker, -1 if it is empty, or else how long to wait.
 function steps.hold()
   local size = call('ZCARD', MEMBERS)
-  if size == 0 then return -1 end
   local worker, ready_at, failures = read_hold()
+  if size == 0 then
+    call('DEL', HOLD)
+    return -1
+  end
   if worker == request.worker then ready_at = 0 end
   if size < request.max_size and ready_at <= now then
     ready_at = passes_at(-1, math.max, request.grace_period)
     if request.max_delay then ready_at = math.min(ready_at, passes_at(0, math.min, request.max_delay)) end
   end
-  if ready_at > now then return math.ceil(ready_at - now) end
+  if ready_at > now then
+    if worker == request.worker then write_hold('', 0, failures) end
+    return math.ceil(ready_at - now)
+  end
   write_hold(request.worker, HELD_FOR, failures)
   return 0
 end
