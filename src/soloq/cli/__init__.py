@@ -20,6 +20,7 @@ _SECTIONS = {
         "stats": "Show the state of all queues.",
         "web": "Serve the web dashboard.",
         "dash": "Open the live terminal dashboard.",
+        "metrics": "Serve the queues' figures to Prometheus.",
     },
     "Manage": {
         "queue": "List, inspect, pause, resume and remove queues.",

@@ -39,22 +39,3 @@ class Inspector(QueueMethods, TaskMethods, KeyMethods):
     def name(self) -> str:
         """The store's URL, without passwords."""
         return self.store.link.name
-
-    def close(self) -> None:
-        """Close the connections. It is optional, and the inspector stays usable."""
-        self.store.close()
-
-    async def aclose(self) -> None:
-        await self.store.aclose()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()

@@ -6,15 +6,12 @@ from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
+from soloq.client import StoreUser
 from soloq.store import Store
 from soloq.store.steps import Steps
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-class OnStore:
-    store: Store
 
 
 class BoundOperation(Generic[P, R]):
@@ -39,8 +36,8 @@ class operation(Generic[P, R]):
     @overload
     def __get__(self, instance: None, owner: type) -> Self: ...
     @overload
-    def __get__(self, instance: OnStore, owner: type) -> BoundOperation[P, R]: ...
-    def __get__(self, instance: OnStore | None, owner: type) -> Self | BoundOperation[P, R]:
+    def __get__(self, instance: StoreUser, owner: type) -> BoundOperation[P, R]: ...
+    def __get__(self, instance: StoreUser | None, owner: type) -> Self | BoundOperation[P, R]:
         if instance is None:
             return self
         method = self._method.__get__(instance)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from soloq import values
+from soloq.client import StoreUser
 from soloq.inspector import checks
-from soloq.inspector.operation import OnStore, operation
+from soloq.inspector.operation import operation
 from soloq.snapshots import (
     DailyStats,
     DedupCount,
+    Diagnosis,
     GroupInfo,
     OnProgress,
     Page,
@@ -19,23 +21,24 @@ from soloq.snapshots import (
     ScheduleEvent,
     ServerInfo,
 )
-from soloq.store.inspection import processes, queues, removal, require_queue
+from soloq.store import settings
+from soloq.store.inspection import doctor, processes, queues, removal, require_queue
 from soloq.store.steps import Steps
 
 DAYS_KEPT = 90
 
 
-class Scoped(OnStore):
+class Scoped(StoreUser):
     def _known(self, queue: str) -> Steps[str]:
         queue = checks.name("queue", queue)
         yield from require_queue(self.store, queue)
         return queue
 
     def _chosen(self, given: Iterable[str] | None) -> Steps[list[str]]:
+        chosen = None if given is None else checks.names("a queue's name", given)
         listed = yield from queues.names(self.store)
-        if given is None:
+        if chosen is None:
             return listed
-        chosen = checks.names("a queue's name", given)
         for queue in set(chosen).difference(listed):
             yield from require_queue(self.store, queue)
         return chosen
@@ -128,3 +131,23 @@ class QueueMethods(Scoped):
     def locations(self, names: Iterable[str] | None = None) -> Steps[list[QueueLocation]]:
         """The slot and the nodes of these queues, or of all. Empty unless Redis is a Cluster."""
         return (yield from processes.locations(self.store, (yield from self._chosen(names))))
+
+    @operation
+    def check_server(self) -> Steps[list[Diagnosis]]:
+        """What is wrong with Redis's version or settings."""
+        findings = yield from settings.check_server(self.store)
+        return [Diagnosis(level=finding.level, code="server", text=finding.text) for finding in findings]
+
+    @operation
+    def diagnose(
+        self, names: Iterable[str] | None = None, *, repair: bool = False, progress: OnProgress | None = None
+    ) -> Steps[list[Diagnosis]]:
+        """Check Redis's settings, and every task and key of these queues or of all. Safe under traffic.
+
+        Nothing is written unless `repair`.
+        """
+        found = yield from self.check_server.steps()
+        if any(diagnosis.level == "error" for diagnosis in found):
+            return found
+        only = None if names is None else (yield from self._chosen(names))
+        return found + (yield from doctor.examine(self.store, only, repair=bool(repair), progress=progress))

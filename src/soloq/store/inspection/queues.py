@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
+from soloq.errors import StoreFullError
 from soloq.snapshots import DailyStats, DedupCount, GroupInfo, QueueInfo
 from soloq.store import Store
 from soloq.store.enqueue import list_queue
@@ -99,5 +101,6 @@ def deduplicated(store: Store, queues: Sequence[str]) -> Steps[list[DedupCount]]
 def set_paused(store: Store, queue: str, paused: bool) -> Steps[bool]:
     if paused:
         # A queue may be paused before its first task, and must then be there to be seen and resumed.
-        yield from list_queue(store, queue)
+        with suppress(StoreFullError):
+            yield from list_queue(store, queue)
     return bool((yield from store.call(_PAUSE, store.queue_key(queue), {"paused": paused})))

@@ -1,0 +1,71 @@
+"""Durations, times and policies as people type them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import click
+
+from soloq.errors import UsageError
+from soloq.unique import Unique
+from soloq.values import brief
+
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_PART = re.compile(rf"({_NUMBER})({'|'.join(_UNITS)})")
+_POLICIES: dict[str, tuple[Callable[..., Unique], range]] = {
+    "true": (Unique, range(1)),
+    "once_per": (Unique.once_per, range(1, 2)),
+    "latest": (Unique.latest, range(2)),
+    "debounce": (Unique.debounce, range(1, 3)),
+    "serial": (Unique.serial, range(1)),
+}
+POLICY_HELP = "a duration, true, once_per:PERIOD, latest[:MIN_INTERVAL], debounce:QUIET[:AT_MOST] or serial"
+
+
+def duration(text: str) -> float:
+    """Seconds, from Go's spelling or from a bare number."""
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if not text or _PART.sub("", text):
+        raise UsageError(f"{brief(text)} is not a duration: write it like 90, 1.5s, 10m, 1h30m or 7d")
+    return sum(float(amount) * _UNITS[unit] for amount, unit in _PART.findall(text))
+
+
+def moment(text: str) -> datetime:
+    try:
+        parsed = datetime.fromisoformat(text.upper())
+    except ValueError:
+        raise UsageError(f"{brief(text)} is not a time: write it like 2030-01-31T09:00:00Z") from None
+    if parsed.tzinfo is None:
+        raise UsageError(f"{brief(text)} has no time zone: end it with Z, or an offset such as +02:00")
+    return parsed
+
+
+def uniqueness(text: str, by: list[str] | None = None, key: str | None = None) -> Unique | float:
+    name, *periods = text.split(":")
+    if name in _POLICIES and len(periods) in _POLICIES[name][1]:
+        return _POLICIES[name][0](*map(duration, periods), by=by, key=key)
+    if not re.match(_NUMBER, text):
+        raise UsageError(f"unique must be {POLICY_HELP}, not {brief(text)}")
+    if by is not None or key is not None:
+        raise UsageError("a timed lock is always on the whole payload: drop by and key, or use a policy")
+    return duration(text)
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> object:
+        try:
+            return self._parse(value)
+        except UsageError as error:
+            self.fail(str(error), param, ctx)
+
+
+DURATION = Parsed("duration", duration)
+TIME = Parsed("time", moment)

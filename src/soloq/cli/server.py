@@ -1,0 +1,42 @@
+"""`soloq server`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from soloq.cli import output
+from soloq.cli.frame import AliasedGroup, inspecting
+
+if TYPE_CHECKING:
+    from soloq.inspector import Inspector
+
+
+@click.group(cls=AliasedGroup)
+def server() -> None:
+    """List worker processes."""
+
+
+@server.command("list")
+@inspecting
+def list_servers(inspector: Inspector, as_json: bool) -> None:
+    """List the worker processes that are alive, Go's too."""
+    servers = inspector.servers()
+    if as_json:
+        output.print_json(servers)
+        return
+    rows = [
+        [
+            each.host,
+            str(each.pid),
+            each.status,
+            f"{len(each.active_workers)}/{each.concurrency}",
+            each.started,
+            " ".join(f"{queue}={weight}" for queue, weight in each.queues.items())
+            + (" (strict)" if each.strict_priority else ""),
+        ]
+        for each in servers
+    ]
+    heads = ["host", "pid", "status", "busy", "started", "queues"]
+    output.print_table(heads, rows, "No worker is running. Start one with: soloq worker APP", cut=["queues"])

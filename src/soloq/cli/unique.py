@@ -1,0 +1,160 @@
+"""`soloq unique`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from soloq import display, encoding
+from soloq.cli import output
+from soloq.cli.common import Exit, Failure
+from soloq.cli.frame import (
+    AliasedGroup,
+    confirm,
+    inspecting,
+    queue_option,
+    queues_option,
+    size_option,
+    type_option,
+    yes_option,
+)
+
+if TYPE_CHECKING:
+    from soloq.inspector import Inspector
+    from soloq.snapshots import KeyInfo, KeyKind
+
+_KINDS: tuple[KeyKind, ...] = ("held", "cooling", "timed")
+
+
+@click.group(cls=AliasedGroup)
+def unique() -> None:
+    """See who holds uniqueness keys, and free them.
+
+    \b
+    A key is given by its name, as `list` shows it, or by the task's type and the key's text:
+      soloq unique inspect user:reindex '{"user_id": 42}'    (by=, or the whole payload)
+      soloq unique inspect webhook evt_123                   (key=)
+    """
+
+
+def _naming_a_key(command: Callable[..., None]) -> Callable[..., None]:
+    return click.argument("name_or_type")(click.argument("text", required=False)(queue_option(command)))
+
+
+def _find(inspector: Inspector, name_or_type: str, text: str | None, queue: str) -> KeyInfo:
+    inspector.stats([queue])
+    spellings: list[Any] = [None if text is None else os.fsencode(text)]
+    if text is not None:
+        with suppress(*encoding.DECODE_ERRORS):
+            # Keys that are made from arguments use canonical JSON, which nobody types.
+            spellings.append(encoding.encode(msgspec.json.decode(spellings[0])))
+    for spelling in spellings:
+        if key := inspector.key(name_or_type, spelling, queue=queue):
+            return key
+    raise Failure(
+        f"that key is free in queue {queue!r}. To see those that are not: soloq unique list", Exit.NOT_FOUND
+    )
+
+
+def _status(key: KeyInfo) -> str:
+    return "cooling" if key.cooling else key.state or "ended"
+
+
+@unique.command("list")
+@queue_option
+@type_option
+@click.option("--kind", type=click.Choice([*_KINDS, "followed"]), help="Only such keys.")
+@size_option
+@inspecting
+def list_keys(
+    inspector: Inspector, queue: str, type: str | None, kind: KeyKind | None, size: int, as_json: bool
+) -> None:
+    """List keys: held by a task (followed, if others wait behind), cooling, or timed locks."""
+    keys = (
+        key for each in ([kind] if kind else _KINDS) for key in inspector.iter_keys(queue, each, type=type)
+    )
+    shown = list({key.name: key for key in islice(keys, size or None)}.values())
+    if as_json:
+        output.print_json(shown)
+        return
+    output.print_table(
+        ["key", "policy", "holder", "state", "since", "waiting", "frees", "text"],
+        [[k.name, k.policy, k.holder, _status(k), k.since, k.waiting, k.frees_at, k.text] for k in shown],
+        f"No such key is taken in queue {queue!r}.",
+        cut=["text"],
+    )
+    if size and len(shown) == size:
+        output.say(f"These are the first {size:,}. For all: --size 0", err=True)
+
+
+@unique.command()
+@_naming_a_key
+@inspecting
+def inspect(inspector: Inspector, as_json: bool, **named: Any) -> None:
+    """Show who holds a key, since when, and who waits behind it."""
+    key = _find(inspector, **named)
+    if as_json:
+        output.print_json(key)
+        return
+    more = " ..." if key.waiting > len(key.followers) else ""
+    output.print_fields(
+        {
+            "Key": key.name,
+            "Text": key.text,
+            "Policy": key.policy + (f" ({display.duration(key.period)})" if key.period else ""),
+            "Holder": key.holder,
+            "State": _status(key),
+            "Since": key.since,
+            "Frees": key.frees_at,
+            "Waiting": key.waiting,
+            "Behind it": " ".join(key.followers) + more or None,
+        }
+    )
+
+
+@unique.command()
+@_naming_a_key
+@yes_option
+@inspecting
+def cancel(inspector: Inspector, yes: bool, as_json: bool, **named: Any) -> None:
+    """Cancel a key's holder and all that wait behind it."""
+    key = _find(inspector, **named)
+    if key.waiting > 1:
+        confirm(f"Cancel the holder of {key.name!r} and the {key.waiting:,} tasks behind it?", yes)
+    count = inspector.cancel_key(key.name, queue=key.queue)
+    if as_json:
+        output.print_json({"key": key.name, "cancelled": count})
+    else:
+        output.say(f"Cancelled {display.count(count, 'task')}.")
+
+
+@unique.command()
+@_naming_a_key
+@inspecting
+def free(inspector: Inspector, as_json: bool, **named: Any) -> None:
+    """End a key's cooling period or timed lock. No task is touched."""
+    key = _find(inspector, **named)
+    freed = inspector.free_key(key.name, queue=key.queue)
+    if as_json:
+        output.print_json({"key": key.name, "freed": freed})
+    else:
+        output.say(f"Key {key.name!r} is free.")
+
+
+@unique.command()
+@queues_option
+@inspecting
+def stats(inspector: Inspector, queues: tuple[str, ...], as_json: bool) -> None:
+    """Show how many enqueues were refused or replaced, by type."""
+    counts = inspector.deduplicated(queues or None)
+    if as_json:
+        output.print_json(counts)
+    else:
+        rows = [[count.queue, count.type, count.refused, count.replaced] for count in counts]
+        output.print_table(["queue", "type", "refused", "replaced"], rows, "No duplicate has come yet.")
