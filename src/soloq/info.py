@@ -63,5 +63,7 @@ class TaskInfo:
     """The name of its uniqueness key or timed lock."""
     waits_for_key: bool
     """Whether it is a follow-up, or in a serial line, behind its key's holder."""
+    waits_for_limit: bool = False
+    """Whether a Limit turned it back. `next_process_at` is then the latest time at which it asks again."""
     cancel_requested: bool
     scheduled_for: datetime | None

@@ -1,8 +1,11 @@
 """What becomes of a task whose handler raises, or that no handler can take."""
 
 import asyncio
+import gc
 import logging
+import sys
 import time
+import weakref
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -71,6 +74,48 @@ def test_any_error_is_an_ordinary_failure(app, client, kind, with_middleware):
         assert (info.state, info.retried) == ("retry", 1)
         assert type(error).__name__ in info.last_error
         assert len(info.last_error) + len(info.traceback or "") < 20_000
+
+
+def test_an_exit_in_a_handlers_own_asyncio_task_is_an_ordinary_failure(app):
+    async def leave():
+        sys.exit(2)
+
+    @app.task
+    async def job():
+        await asyncio.gather(leave())
+
+    task = job.enqueue()
+    burst(app)
+    assert task.info().last_error == "SystemExit: 2"
+
+
+@each_kind
+@pytest.mark.parametrize("with_extras", [False, True])
+def test_failures_leave_nothing_for_the_garbage_collector(app, client, kind, with_extras):
+    class Local:
+        pass
+
+    held = weakref.WeakSet()
+
+    def fail(task):
+        held.add(local := Local())
+        raise OSError(id(local))
+
+    async def through(task, call_next):
+        return await call_next(task)
+
+    handle(app, kind, "t", fail)
+    if with_extras:
+        app.middleware(through)
+        app.on_error(lambda task, error: None)
+        app.on_archive(lambda task, error: None)
+    client.enqueue_many(Task("t", max_retry=n % 2) for n in range(40))
+    gc.disable()
+    try:
+        burst(app, concurrency=2)
+        assert len(held) <= 2
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

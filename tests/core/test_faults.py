@@ -148,6 +148,12 @@ def test_an_active_task_with_no_lease_is_recovered(app, client, redis, hand):
         assert reaches(task, "completed").retried == 1
 
 
+def test_spoilt_progress_reads_as_none(client, redis):
+    task = client.enqueue(Task("t"))
+    redis.hset(Q + "t:" + task.id, "progress", "{")
+    assert task.info().progress is None
+
+
 def test_a_spoilt_counter_never_stops_a_settlement(app, client, redis):
     app.handler("t")(lambda task: 1 / 0)
     redis.mset({Q + "processed": 2**63 - 1, Q + "failed": "many"})

@@ -118,6 +118,14 @@ def test_a_backlog_of_due_tasks_is_forwarded_in_order_of_time(client, hand, adva
     assert claimed == list(range(1300))
 
 
+def test_a_task_says_whether_it_waits_for_a_limit_or_for_its_time(client, hand, advance):
+    task = client.enqueue(Task("t"))
+    for kind in "limited", "snooze":
+        hand.settle(*hand.claim(), kind, delay=60_000)
+        assert (task.info().state, task.info().waits_for_limit) == ("scheduled", kind == "limited")
+        advance(61)
+
+
 @each_kind
 def test_a_worker_fills_its_slots_and_holds_no_more(app, client, redis, kind):
     with gate() as go_on:

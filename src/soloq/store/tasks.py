@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from soloq.encoding import DECODE_ERRORS
 from soloq.info import Progress, TaskInfo, TaskState
 from soloq.store import Store, messages
 from soloq.store.messages import as_datetime
@@ -18,7 +19,13 @@ UNREADABLE_TYPE = "soloq:unreadable"
 _LOOK = Script("look", writes=False)
 _CANCEL = Script("cancel")
 _STATES = {state.encode(): state for state in TaskState}
-_read_progress = msgspec.json.Decoder(Progress).decode
+
+
+def _read_progress(stored: bytes) -> Progress | None:
+    try:
+        return msgspec.json.decode(stored, type=Progress)
+    except DECODE_ERRORS:
+        return None
 
 
 def text(stored: bytes | None) -> str | None:
@@ -27,7 +34,8 @@ def text(stored: bytes | None) -> str | None:
 
 def read_info(store: Store, queue: str, now_ms: int, description: Sequence[Any]) -> TaskInfo | None:
     """From `describe` in lua/lib/describe.lua. None if there is no such task."""
-    id, moment_ms, stored_state, stored, result, progress, traceback, key, parked, cancel = description
+    id, moment_ms, stored_state, stored, *extras = description
+    result, progress, traceback, key, parked, cancel, limited = extras
     if (state := _STATES.get(stored_state)) is None:
         return None
     message = messages.read_message(stored) or messages.TaskMessage(type=UNREADABLE_TYPE, payload=stored)
@@ -58,6 +66,7 @@ def read_info(store: Store, queue: str, now_ms: int, description: Sequence[Any])
         progress=_read_progress(progress) if progress else None,
         key=text(key) or message.unique_key.removeprefix(store.queue_key(queue, "unique:")) or None,
         waits_for_key=waits_for_key,
+        waits_for_limit=state is TaskState.SCHEDULED and limited == b"%d" % moment_ms,
         cancel_requested=cancel is not None,
         scheduled_for=as_datetime(messages.tick_of(message)),
     )

@@ -89,14 +89,22 @@ class Runner:
     def _ended(self, attempt: Attempt, value: Any, error: BaseException | None) -> None:
         del self._running[attempt]
         conclude(self._app, attempt, value, error)
-        if attempt.error is None or not self._log_failure(attempt) or not self._app.error_hooks:
+        if attempt.error is None:
             self._on_finish(attempt)
-        else:
+        elif self._log_failure(attempt) and self._app.error_hooks:
             self._background.spawn(self._after_error_hooks(attempt, attempt.error))
+        else:
+            self._finish_failed(attempt)
 
     async def _after_error_hooks(self, attempt: Attempt, error: BaseException) -> None:
         await self._dispatch.call_hooks(self._app.error_hooks, attempt, error)
+        self._finish_failed(attempt)
+
+    def _finish_failed(self, attempt: Attempt) -> None:
         self._on_finish(attempt)
+        # Its traceback leads back to the attempt and its batch, a cycle that only a full collection frees.
+        if not self._app.archive_hooks or (attempt.ending and attempt.ending.kind == "retry"):
+            attempt.error = None
 
     def _log_failure(self, attempt: Attempt) -> bool:
         """Returns whether the handler failed, and was not merely missing or cancelled."""
@@ -134,6 +142,7 @@ class Runner:
 
     async def _call_archive_hooks(self, attempt: Attempt, on_done: Callable[[], None]) -> None:
         error = TaskCancelledError("the task was cancelled") if attempt.error is None else attempt.error
+        attempt.error = None
         await self._dispatch.call_hooks(self._app.archive_hooks, attempt, error)
         self.hooks_running -= 1
         on_done()

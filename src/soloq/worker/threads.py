@@ -7,12 +7,17 @@ import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 Done: TypeAlias = Callable[[Any, Any, BaseException | None], None]
 """Gets the argument, then what the function returned or raised."""
 _Work: TypeAlias = tuple[contextvars.Context, Callable[[Any], Any], Any, Done]
+
+
+def _resolve(ended: asyncio.Future[Any], _: object, value: Any, error: BaseException | None) -> None:
+    ended.set_result((value, error))
 
 
 class Threads:
@@ -37,7 +42,7 @@ class Threads:
     async def run(self, function: Callable[[Any], Any], argument: Any) -> Any:
         """A thread cannot be interrupted, so a cancellation is held back until the function has ended."""
         ended: asyncio.Future[tuple[Any, BaseException | None]] = self._loop.create_future()
-        self.submit(function, argument, lambda _, value, error: ended.set_result((value, error)))
+        self.submit(function, argument, partial(_resolve, ended))
         cancellation = None
         while not ended.done():
             try:
@@ -45,8 +50,12 @@ class Threads:
             except asyncio.CancelledError as cancelled:
                 cancellation = cancelled
         value, error = ended.result()
-        if (failure := cancellation or error) is not None:
-            raise failure
+        if cancellation or error is not None:
+            try:
+                raise cancellation or error  # type: ignore[misc]
+            finally:
+                # The traceback holds this frame, which must not hold the error in turn.
+                del cancellation, error, ended
         # A plain decorator can hide that a function is async.
         return await value if asyncio.iscoroutine(value) else value
 

@@ -1,6 +1,6 @@
 --#include lib/exit
---#include lib/lease
 --#include lib/once
+--#include lib/stop
 -- Archives a waiting task as cancelled, or tells a running one to stop. request: {id, go_channel}.
 -- Returns {the state that it was in or false, whether it is or will be cancelled}.
 
@@ -9,12 +9,7 @@ return once(function()
   local task = find_task(request.id)
   if not task or not LIVE[task.state] then return { task and task.state or false, 0 } end
   if task.state == 'active' then
-    call('HSET', TASK .. task.id, 'cancel', '1')
-    if is_ours(tonumber(call('ZSCORE', Q .. 'lease', task.id)) or 0) then
-      publish('events', 'cancel ' .. task.id)
-    else
-      redis.pcall('PUBLISH', request.go_channel, task.id)
-    end
+    ask_to_stop(task.id, request.go_channel)
     return { task.state, 1 }
   end
   -- A Go aggregator takes members out of their group while it works on them.

@@ -3,7 +3,7 @@
 -- What store/tasks.py makes a TaskInfo of: id, when it is due or its lease ends, and these hash fields.
 local function describe(id)
   local fields = call(
-    'HMGET', TASK .. id, 'state', 'msg', 'result', 'progress', 'traceback', 'key', 'parked', 'cancel'
+    'HMGET', TASK .. id, 'state', 'msg', 'result', 'progress', 'traceback', 'key', 'parked', 'cancel', 'limited'
   )
   -- A Go server replaces the error, and knows nothing of the traceback.
   local of_error = fields[5] and call('HGET', TASK .. id, 'traceback_of')
