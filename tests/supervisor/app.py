@@ -47,6 +47,12 @@ def archived(task, error):
     note("archived", task.type, type(error).__name__)
 
 
+@app.on_error
+def failed(task, error):
+    if task.payload == b"hang the hook":
+        deaf(task)
+
+
 @app.handler("quick")
 def quick(task):
     logging.getLogger("mine").info("got %s", task.payload.decode(), extra={"size": len(task.payload)})

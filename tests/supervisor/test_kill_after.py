@@ -57,3 +57,9 @@ def test_a_handler_that_stops_within_the_grace_keeps_its_process(scene):
     assert scene.noted("end deaf") == worker.serving()
     scene.enqueue("quick")
     assert scene.noted("end quick") == scene.pids("end deaf")
+
+
+def test_an_error_hook_that_hangs_does_not_keep_its_task_for_ever(scene):
+    scene.start("--kill-after=0")
+    info = scene.reaches(scene.enqueue("fail", "hang the hook", timeout=0.5), "retry")
+    assert (info.retried, info.last_error) == (1, "ValueError: hang the hook")

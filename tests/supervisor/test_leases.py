@@ -4,12 +4,13 @@ import time
 
 import pytest
 
-from soloq import StoreUnavailableError, Task
+from soloq import App, StoreUnavailableError, Task
 from soloq.store import STEP, Store, leases
 from soloq.store.exchange import Ending
 from soloq.store.impatient import impatiently
 from soloq.store.steps import Broken, Sleep
-from tests.support.servers import wait_for
+from soloq.worker.grace import Grace
+from tests.support.servers import ClusterSet, wait_for
 from tests.support.workers import Hand, serving
 
 
@@ -86,3 +87,33 @@ def test_a_thousand_idle_queues_cost_few_connections_and_no_scripts(app, client,
         assert len(redis.client_list()) - before < 20
         client.enqueue(Task("t"), queue="q999")
         wait_for(lambda: ran, "the task to run")
+
+
+def test_a_shard_that_is_down_holds_up_no_queue_on_the_others(tmp_path):
+    with ClusterSet(tmp_path, "cluster-require-full-coverage no", shards=2, node_timeout=600) as cluster:
+        names = {cluster.primary(name): name for name in "abcd"}
+        (doomed, lost), (_, healthy) = names.items()
+        app, ran = App(cluster.url, redis_timeout=3600), []
+        app.handler("t")(ran.append)
+        with app.client, serving(app, queues=[lost, healthy], shutdown_timeout=0) as worker:
+            app.client.enqueue(Task("t"), queue=healthy)
+            app.client.enqueue(Task("t"), queue=lost, delay=600)
+            wait_for(lambda: ran, "a first task")
+            doomed.kill()
+            app.client.enqueue(Task("t"), queue=healthy, delay=1.5)
+            try:
+                wait_for(lambda: len(ran) == 2, "a delayed task on the healthy shard")
+                assert worker.thread.is_alive()
+            finally:
+                doomed.start()
+
+
+def test_a_grace_follows_every_gap_in_contact_but_cannot_put_recovery_off_for_ever(monkeypatch):
+    now = 100.0
+    monkeypatch.setattr("soloq.worker.grace.monotonic", lambda: now)
+    grace, waits = Grace(), []
+    for step in [1, 1, 1, 20, 1, 4, *[6] * 16]:
+        now += step
+        grace.in_contact(expected_after=1)
+        waits.append(grace.defer())
+    assert waits == [2, 1, 0, 5, 4, 0, *[5] * 15, 0]

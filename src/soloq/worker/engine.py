@@ -83,7 +83,9 @@ class Engine:
         on_finish = self._observe if observers else exchanger.finish
         self._runner = Runner(app, self._work, on_finish, self._services.gates)
         self._pulse = Pulse(store, plan.id, self.queues, exchanger.held, health, self._beat)
-        self._sweeper = Sweeper(store, self.queues, exchanger, self._pulse, health, self._on_recovered)
+        self._sweeper = Sweeper(
+            store, self.queues, exchanger, self._pulse, health, self._on_recovered, burst=plan.burst
+        )
         exchanger.start = self._runner.start
         exchanger.on_archived = partial(self._runner.archived, on_done=exchanger.changed.set)
         exchanger.with_pending_since = bool(observers)
@@ -144,8 +146,6 @@ class Engine:
         named, sweeper = self.queues.named, self._sweeper
         heaviest = sorted(named, key=lambda queue: -queue.weight)[:_MOST_WATCHED]
         watched = [] if self.plan.burst else heaviest
-        if self.plan.burst:
-            sweeper.waive_grace()
         cleanup.callback(sweeper.close)
         for queue in named:
             sweeper.listen(queue, ready=queue not in watched)

@@ -5,15 +5,19 @@ from __future__ import annotations
 import asyncio
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
 
 from soloq.errors import StoreError
 from soloq.store import Store, leases, upkeep
+from soloq.store.impatient import impatiently
+from soloq.store.steps import Steps, T
+from soloq.store.survey import survey
 from soloq.store.upkeep import QueueEvent
 from soloq.worker.background import Health, wait_for_event
 from soloq.worker.exchanger import Exchanger
+from soloq.worker.grace import Grace
 from soloq.worker.pulse import Pulse
 from soloq.worker.queues import Queue, Queues
 
@@ -21,11 +25,6 @@ log = logging.getLogger("soloq.worker")
 
 _QUEUES_PER_SECOND = 200
 _LONGEST_INTERVAL = 5.0
-# After a gap in contact this long, the other workers get time to renew before their tasks are recovered.
-_OUTAGE = 3.0
-_GRACE_AFTER_OUTAGE = 5.0
-# A new worker cannot know whether an outage has just ended.
-_GRACE_AT_START = 3.0
 # A worker that found another had already forwarded steps back by up to this.
 _YIELD_SECONDS = 0.025
 
@@ -39,23 +38,29 @@ class Sweeper:
         pulse: Pulse,
         health: Health,
         on_archived: Callable[[str, bytes, bytes], None],
+        *,
+        burst: bool,
     ) -> None:
-        """`on_archived` gets the queue, id and message of each task that a recovery archives."""
+        """`on_archived` gets the queue, id and message of each task that a recovery archives.
+
+        A `burst` must not take a queue that it could not reach for an empty one, and cannot wait out a grace.
+        """
         self._store = store
         self._queues = queues
         self._exchanger = exchanger
         self._pulse = pulse
         self._health = health
         self._on_archived = on_archived
+        self._burst = burst
         self._loop = asyncio.get_running_loop()
         self._kick = asyncio.Event()
         self._sweep_at = 0.0
         self._tend_at: dict[Queue, float] = {}
-        self._contact_at = monotonic()
-        self._recover_from = self._contact_at + _GRACE_AT_START
+        self._graces: dict[Queue, Grace] = {}
         self._stop_listening: dict[Queue, Callable[[], None]] = {}
 
     def listen(self, queue: Queue, *, ready: bool) -> None:
+        self._graces[queue] = Grace()
         listener = partial(self._on_event_elsewhere, queue)
         self._stop_listening[queue] = upkeep.listen(self._store, queue.name, listener, ready=ready)
 
@@ -64,7 +69,8 @@ class Sweeper:
             stop()
 
     def waive_grace(self) -> None:
-        self._recover_from = 0
+        for grace in self._graces.values():
+            grace.waive()
 
     def sweep_soon(self) -> None:
         self._sweep_at = 0
@@ -115,61 +121,71 @@ class Sweeper:
 
     async def _survey(self) -> None:
         if self._queues.has_wildcards:
-            await self._follow_wildcards()
+            await self._despite_outages(self._follow_wildcards())
         by_name = self._queues.by_name
-        busy = await self._store.arun(upkeep.with_work(self._store, list(by_name)))
-        self._in_contact()
-        for name in by_name.keys() & busy:
-            self._tend_in(by_name[name], 0)
-        for name in by_name.keys() - set(busy):
-            if by_name[name].paused:
-                self._queues.mark_idle(by_name[name], paused=False)
+        found = await self._store.arun(survey(self._store, list(by_name), patient=self._burst))
+        for name, has_work in found.items():
+            if (queue := by_name.get(name)) is None:
+                continue
+            self._graces[queue].in_contact(self._interval)
+            if has_work:
+                self._tend_in(queue, 0)
+            elif queue.paused:
+                self._queues.mark_idle(queue, paused=False)
+        if found:
+            self._health.answered()
+
+    async def _despite_outages(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except StoreError as error:
+            if self._burst:
+                raise
+            self._health.failed(error)
+
+    async def _ask(self, steps: Steps[T]) -> T:
+        """A shard that is down must not hold up the queues on the others."""
+        return await self._store.arun(steps if self._burst else impatiently(self._store, steps))
 
     async def _follow_wildcards(self) -> None:
-        new, gone = self._queues.match(await self._store.arun(upkeep.queue_names(self._store)))
+        new, gone = self._queues.match(await self._ask(upkeep.queue_names(self._store)))
         for queue in new:
             self.listen(queue, ready=True)
         for queue in set(gone) - self._exchanger.queues_in_use() if gone else ():
             self._queues.forget(queue)
-            self._tend_at.pop(queue, None)
             self._stop_listening.pop(queue)()
-
-    def _in_contact(self) -> None:
-        now = monotonic()
-        if now - self._contact_at > self._interval + _OUTAGE:
-            self._recover_from = now + _GRACE_AFTER_OUTAGE
-        self._contact_at = now
-        self._health.answered()
+            self._tend_at.pop(queue, None)
+            del self._graces[queue]
 
     async def _tend_due(self) -> None:
         now = monotonic()
         for queue in [queue for queue, moment in self._tend_at.items() if moment <= now]:
             self._tend_at.pop(queue, None)
-            try:
-                await self._tend(queue)
-            except StoreError as error:
-                self._health.failed(error)
+            await self._despite_outages(self._tend(queue))
 
     async def _tend(self, queue: Queue) -> None:
-        report = await self._store.arun(upkeep.forward(self._store, queue.name))
-        self._in_contact()
+        report = await self._ask(upkeep.forward(self._store, queue.name))
         if report.pending and not report.paused:
             self._exchanger.wake(queue)
         if report.next_due is not None and report.next_due < 2 * _LONGEST_INTERVAL:
             yields = not report.moved and report.next_due < _YIELD_SECONDS and random.random() < 0.5
             self._tend_in(queue, _YIELD_SECONDS * random.random() if yields else report.next_due)
+        if (grace := self._graces.get(queue)) is None:
+            return
         if report.next_lease_end == 0:
-            await self._recover(queue)
-        elif report.next_lease_end is not None and report.next_lease_end < self._interval:
+            await self._recover(queue, grace)
+            return
+        grace.nothing_expired()
+        if report.next_lease_end is not None and report.next_lease_end < self._interval:
             self._tend_in(queue, report.next_lease_end)
 
-    async def _recover(self, queue: Queue) -> None:
-        await self._store.arun(self._pulse.renew(queue.name))
-        self._in_contact()
-        grace = self._recover_from - monotonic()
-        recovered = await self._store.arun(leases.recover(self._store, queue.name, only_ended=grace > 0))
-        if grace > 0:
-            self._tend_in(queue, grace)
+    async def _recover(self, queue: Queue, grace: Grace) -> None:
+        await self._ask(self._pulse.renew(queue.name))
+        grace.in_contact(self._interval)
+        wait = 0 if self._burst else grace.defer()
+        recovered = await self._store.arun(leases.recover(self._store, queue.name, only_ended=wait > 0))
+        if wait:
+            self._tend_in(queue, wait)
         if count := recovered.leases - len(recovered.ghosts):
             log.warning("recovered %d tasks in queue %r whose worker had died or stalled", count, queue.name)
         for ghost in recovered.ghosts:

@@ -64,7 +64,7 @@ class Custody:
                 for attempt in overdue:
                     log.error("%s, so its silent process is killed", stuck.complaint(attempt))
                 return process.kill([])
-            if not self._attempts and silent_for > max(self._kill_after, LEASE_SECONDS):
+            if not self._attempts and silent_for > stuck.hung_after(self._kill_after):
                 log.error("worker process %d holds no task and is hung, so it is killed", process.pid)
                 return process.kill([])
 

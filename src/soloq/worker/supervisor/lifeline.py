@@ -39,6 +39,7 @@ class Lifeline(threading.Thread):
         self._timings: Timings | None = None
         self._metrics_at = 0.0
         self._loop_answered = True
+        self._blocked_for = 0.0
         self._complained_of: set[Attempt] = set()
         self.stop_at: float | None = None
 
@@ -102,12 +103,17 @@ class Lifeline(threading.Thread):
         # Behind a blocked event loop the others cannot stop, or be seen to have stopped.
         suspects = held if blocker is None else [blocker]
         overdue = stuck.overdue(suspects, self._config.kill_after)
+        if blocker is None and (hooked := stuck.long_ended(held, self._config.kill_after)):
+            overdue += set(hooked) - engine.exchanger.finished()
         for attempt in set(overdue) - self._complained_of:
             self._complained_of.add(attempt)
             details = {"task_id": attempt.id, "task_type": attempt.type, "queue": attempt.queue}
             text = f"{stuck.complaint(attempt)}, so its process is drained and killed"
             log.error("%s", f"{text}\n{stuck.stack_of(attempt)}".rstrip(), extra=details)
             self.stop()
+        if self._blocked_for > stuck.hung_after(self._config.kill_after) and all(a.ended for a in held):
+            log.error("something other than a task blocks the event loop, so the process is killed")
+            self._give_up(engine, [])
         if self.stop_at is None:
             return
         self.send(protocol.Leaving(self.stop_at + STOP_GRACE - monotonic()))
@@ -121,11 +127,11 @@ class Lifeline(threading.Thread):
     def _blocker(self, engine: Engine, held: list[Attempt]) -> Attempt | None:
         """The attempt that has kept the event loop to itself since the last look, if any."""
         if self._loop_answered:
-            self._loop_answered = not held
-            if held:
-                with suppress(RuntimeError):
-                    engine.loop.call_soon_threadsafe(setattr, self, "_loop_answered", True)
+            self._loop_answered, self._blocked_for = False, 0
+            with suppress(RuntimeError):
+                engine.loop.call_soon_threadsafe(setattr, self, "_loop_answered", True)
             return None
+        self._blocked_for += REPORT_EVERY
         job = asyncio.current_task(engine.loop)
         return next((attempt for attempt in held if job is not None and attempt.job is job), None)
 

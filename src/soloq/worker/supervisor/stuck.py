@@ -11,9 +11,10 @@ from types import FrameType
 
 from soloq.app import App
 from soloq.store.exchange import Ending
+from soloq.store.leases import LEASE_SECONDS
 from soloq.worker.attempt import Attempt, Stop, valid_text
 from soloq.worker.endings import conclude
-from soloq.worker.supervisor.protocol import Left
+from soloq.worker.supervisor.protocol import STOP_GRACE, Left
 
 _FRAMES_SHOWN = 30
 
@@ -31,7 +32,20 @@ def overdue(attempts: Iterable[Attempt], kill_after: float) -> list[Attempt]:
     ]
 
 
+def long_ended(attempts: Iterable[Attempt], kill_after: float) -> list[Attempt]:
+    """Failed attempts that are past all their time, and then as much again for their error hooks."""
+    limit = monotonic() - 2 * kill_after - STOP_GRACE
+    return [a for a in attempts if a.ending is not None and max(a.ends_at, a.claim.local_time) <= limit]
+
+
+def hung_after(kill_after: float) -> float:
+    """How long a process that runs no task may be out of reach."""
+    return max(kill_after, LEASE_SECONDS)
+
+
 def complaint(attempt: Attempt) -> str:
+    if attempt.ended:
+        return f"an on_error hook of task {attempt.id!r} ({attempt.type!r}) does not return"
     reasons = {Stop.TIMEOUT: "its time-out", Stop.LOST: "the loss of its lease"}
     reason = reasons.get(attempt.stop or Stop.CANCEL, "a cancel")
     return f"task {attempt.id!r} ({attempt.type!r}) will not stop after {reason}"
