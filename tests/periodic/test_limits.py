@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from soloq import App, Limit, Snooze, Task, Unique, UsageError, current
-from soloq.store import limits
+from soloq.store import leases, limits
 from tests.periodic.support import now, tasks
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
@@ -58,7 +58,10 @@ def holder(app):
 
 
 def wait_until_waiting(app, count, queue="default"):
-    wait_for(lambda: len(tasks(app, "scheduled", queue)) == count, f"{count} tasks to wait")
+    wait_for(
+        lambda: sum(task.waits_for_limit for task in tasks(app, "scheduled", queue)) == count,
+        f"{count} tasks to wait",
+    )
 
 
 def recorder(app, name="t", limit=ONE, **options):
@@ -205,6 +208,7 @@ def take_permit_by_hand(app, hand):
     store = app.client.store
     permit = limits.permit_for("", hand.queue, attempt.id, hand.worker, attempt.token)
     assert store.run(limits.trade(store, limits.Terms("one", 1, None, 1), [permit], [])).places == [0]
+    return attempt
 
 
 def test_a_permit_lasts_as_long_as_its_holders_lease_and_then_comes_back(app, hand, advance):
@@ -212,10 +216,34 @@ def test_a_permit_lasts_as_long_as_its_holders_lease_and_then_comes_back(app, ha
     take_permit_by_hand(app, hand)
     record, ran = recorder(app)
     record.enqueue()
+    for seconds in 10, 6, 5:
+        assert ran == []
+        advance(seconds)
+        burst(app)
+    assert ran == [0]
+
+
+def test_a_holder_that_renews_after_an_outage_keeps_its_permit(app, hand, advance):
+    hand.queue = "unserved"
+    attempt, store = take_permit_by_hand(app, hand), app.client.store
+    record, ran = recorder(app)
+    record.enqueue()
+    advance(40)
+    burst(app)
+    store.run(leases.renew(store, hand.queue, hand.worker, [attempt]))
     advance(10)
     burst(app)
     assert ran == []
-    advance(11)
+
+
+def test_a_task_whose_permit_cannot_be_had_is_put_back_with_no_retry_spent(app, redis, advance):
+    record, ran = recorder(app, max_retry=0)
+    record.enqueue()
+    redis.set("asynq:limit:{one}:checks", "of the wrong type")
+    burst(app)
+    assert ran == []
+    redis.delete("asynq:limit:{one}:checks")
+    advance(1)
     burst(app)
     assert ran == [0]
 

@@ -3,13 +3,17 @@
 -- The queue's side of permits.lua. request: rows of {id} to wake, or {id, worker, token} to look up.
 -- Returns the rows whose task has no use for its invitation or permit.
 
--- After an outage every lease has run out, and their workers need a moment to renew them.
-local GRACE_SECONDS = 5
+-- After an outage every lease has run out, so a holder gets this long to renew from when that is first seen.
+local GRACE = 5000
 local paused = call('EXISTS', Q .. 'paused') == 1
 
 local function still_runs(id, worker, token)
   local score = call('ZSCORE', Q .. 'lease', id)
-  return holds(worker, id, token, score) and tonumber(score) + GRACE_SECONDS > now / 1000
+  if not holds(worker, id, token, score) then return false end
+  if score * 1000 > now then return true end
+  local lapsed = Q .. 'lapsed:' .. score .. ':' .. id
+  call('SET', lapsed, whole(now), 'NX', 'PX', 12 * GRACE)
+  return now < call('GET', lapsed) + GRACE
 end
 
 local function wake(id)
