@@ -1,6 +1,10 @@
+import math
+
 import pytest
 
 from soloq import Client, OutcomeUnknownError, StoreError, StoreUnavailableError, Task
+from soloq.store.steps import Node
+from soloq.store.topology import ask
 from tests.deploy.load import under_load
 from tests.deploy.tour import tour
 from tests.support import audit
@@ -42,6 +46,17 @@ def test_a_replica_promoted_behind_the_sentinels_backs_stops_writes_to_the_old_p
         with pytest.raises(StoreUnavailableError, match="failover"):
             Client(servers.url, redis_timeout=0.5).enqueue(Task("t"))
         assert servers.nodes[0].client().llen(PENDING) == 0
+
+
+def test_a_promoted_replica_is_not_taken_for_dead_because_the_promotion_cut_its_connections(tmp_path):
+    with SentinelSet(tmp_path, down_after=30) as servers, Client(servers.url, redis_timeout=2) as client:
+        replica = servers.nodes[1]
+        client.enqueue(Task("t"))
+        client.store.run(ask(Node(replica.host, replica.port), [("PING",)], math.inf))
+        replica.client().replicaof("NO", "ONE")
+        replica.client().client_kill_filter(_type="normal")
+        with pytest.raises(StoreError):
+            client.enqueue(Task("t"))
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])

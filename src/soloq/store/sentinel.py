@@ -30,7 +30,7 @@ class Sentinel(Topology):
         self._known_replicas: list[Node] = []
         self._in_step: dict[Node, int] = {}
         self._doubted = True
-        self._fresh_until = 0.0
+        self._fresh_until = self._counted_at = float("-inf")
 
     def locate(self, key: str, deadline: float) -> Steps[Node]:
         primary = self._primary
@@ -68,14 +68,19 @@ class Sentinel(Topology):
             if f"slave{n}" in info
         )
         # After the count: a replica promoted before it is found here, and one promoted later is in it.
-        if in_step < len(replicas):
+        if in_step < len(replicas) and self._may_have_lost_one(primary, in_step):
             for replica in replicas:
                 if (yield from _has_branched(replica, info["master_replid"], deadline)):
                     raise Broken(f"a failover from {primary} is under way", sent=False)
-        self._in_step[primary] = in_step
+        self._in_step[primary], self._counted_at = in_step, monotonic()
         self._primary, self._known_replicas = primary, replicas
         self._doubted, self._fresh_until = False, monotonic() + fresh
         return primary
+
+    def _may_have_lost_one(self, primary: Node, in_step: int) -> bool:
+        """Spares a caller each second from waiting on a replica that is known to hang."""
+        watched = primary == self._primary and monotonic() - self._counted_at < 3 * _FRESH
+        return not watched or in_step < self._in_step[primary]
 
     def _ask_sentinels(self, deadline: float) -> Steps[tuple[Node, list[Node]]]:
         questions = [("SENTINEL", verb, self._master) for verb in ("GET-MASTER-ADDR-BY-NAME", "REPLICAS")]

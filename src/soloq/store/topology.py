@@ -36,14 +36,20 @@ class Topology:
 
 
 def ask(node: Node, commands: Sequence[Command], deadline: float) -> Steps[list[Any]]:
-    """One try at a question, short enough to leave time for other nodes."""
+    """Put a question to one node, briefly enough to leave time for others."""
     patience = min(max((deadline - monotonic()) / 5, 0.1), 2.0)
-    try:
-        replies: list[Any] = yield Send(node, commands, patience)
-    except Broken as broken:
-        # The caller's own request has not gone anywhere.
-        raise Broken(str(broken), sent=False) from None
-    return replies
+    give_up_at = monotonic() + patience
+    # Twice, as a kept connection may be closed while its server is well: a failover closes them all.
+    for _ in range(2):
+        try:
+            replies: list[Any] = yield Send(node, commands, patience)
+            return replies
+        except Broken as broken:
+            cause = str(broken)
+        if monotonic() >= give_up_at:
+            break
+    # The caller's own request has not gone anywhere.
+    raise Broken(cause, sent=False)
 
 
 def read_info(reply: bytes) -> dict[str, str]:
