@@ -73,7 +73,7 @@ class Model:
         hold = self.holds.get(request.key) if request.policy.name != "timed" else None
         if hold and hold.policy.replaces and (waiting := hold.jobs[-1]).state != "active":
             self._take_arguments(waiting, request)
-            if waiting.state in ("scheduled", "behind"):
+            if waiting.state in ("scheduled", "behind") and self._quiet_at(hold) > self.now:
                 waiting.due = max(waiting.due, self._quiet_at(hold))
             return "replaced", waiting.id
         job = self.jobs[id] = Job(id, request)

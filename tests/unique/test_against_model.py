@@ -330,6 +330,7 @@ def test_the_store_agrees_with_the_model_and_keeps_its_promises(policy, url, red
             stateful_step_count=40 if examples else 20,
             derandomize=not examples,
             database=None,
+            report_multiple_bugs=False,
             deadline=None,
             suppress_health_check=list(HealthCheck),
         ),

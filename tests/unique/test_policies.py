@@ -228,6 +228,14 @@ def test_debounce_runs_at_its_bound_under_requests_without_end(client, hand, adv
     assert ran == [(25, 24), (50, 49), (75, 74)]
 
 
+def test_debounce_replaces_a_task_that_no_worker_has_taken_since_its_bound(client, hand, advance):
+    policy = Unique.debounce(1, at_most=5, by="user")
+    client.enqueue(edit(policy, 0))
+    advance(86400)
+    assert client.enqueue(edit(policy, 1)).outcome == "replaced"
+    assert versions(hand.claim()) == [1]
+
+
 def test_debounce_puts_off_a_follow_up_but_not_a_pending_task(client, hand, advance):
     holder = client.enqueue(edit("debounce", 0))
     advance(101)

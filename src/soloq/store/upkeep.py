@@ -14,7 +14,9 @@ _FORWARD = Script("forward")
 _UPKEEP = Script("upkeep")
 
 # The most steps of each chore in one round. Steps that change something are not counted.
+# docs/uniqueness.md states how many keys that comes to.
 _CHORES = {"leaseless": 1, "lines": 200, "keys": 100, "completed": 1, "archived": 1}
+_TENDED = "active", "completed", "archived", "keys"
 
 
 class Forwarded(NamedTuple):
@@ -38,19 +40,10 @@ def queue_names(store: Store) -> Steps[list[str]]:
     return sorted(name.decode(errors="replace") for name in names)
 
 
-def _having(store: Store, queues: Sequence[str], keys: Sequence[str]) -> Steps[list[str]]:
-    bases = map(store.queue_key, queues)
-    counts = yield from store.scatter([("EXISTS", *[base + key for key in keys]) for base in bases])
-    return [queue for queue, count in zip(queues, counts, strict=True) if count]
-
-
-def with_work(store: Store, queues: Sequence[str]) -> Steps[list[str]]:
-    """Those that `forward` could have news of, found without a script."""
-    return _having(store, queues, ("pending", "scheduled", "retry", "due", "lease"))
-
-
 def with_chores(store: Store, queues: Sequence[str]) -> Steps[list[str]]:
-    return _having(store, queues, ("active", "completed", "archived", "keys"))
+    bases = map(store.queue_key, queues)
+    counts = yield from store.scatter([("EXISTS", *[base + key for key in _TENDED]) for base in bases])
+    return [queue for queue, count in zip(queues, counts, strict=True) if count]
 
 
 def do_chores(store: Store, queue: str, *, out_of_turn: bool = False) -> Steps[dict[str, int]]:

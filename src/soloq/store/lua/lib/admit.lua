@@ -61,7 +61,7 @@ local function replace(id, state, parked, record, newcomer, msg)
   local due = debounced(record)
   if parked then
     if due > tonumber(parked) then call('HSET', TASK .. id, 'parked', whole(math.ceil(due))) end
-  elseif due > 0 and state == 'scheduled' and due > due_of(id, state) then
+  elseif due > now and state == 'scheduled' and due > due_of(id, state) then
     if math.ceil(due) % 1000 == 0 then call('ZREM', Q .. 'due', id) end
     set_due(id, state, due)
   end
