@@ -168,9 +168,9 @@ class _Audit:
         return next(thawed, None) or self._forgetful(attempt.began, attempt.began)
 
     def _finishes(self, attempts):
-        """Each request's first attempt that reached an end."""
+        """Each request's attempt that finished first, in that order."""
         firsts = {}
-        for attempt in attempts:
+        for attempt in sorted(attempts, key=lambda attempt: attempt.ended):
             if attempt.how in ("done", "fatal"):
                 firsts.setdefault(attempt.request.number, attempt)
         return list(firsts.values())

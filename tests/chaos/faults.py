@@ -169,7 +169,8 @@ def sentinel_failover(store, chance):
     store.servers.failover()
     moved = time.time()
     store.servers.settle()
-    # Clients look for the primary once a second.
+    # Clients look once a second: for the primary, and for the replicas that must confirm their writes.
+    time.sleep(2)
     return {"loses_writes": True, "ended": moved + 3}
 
 
