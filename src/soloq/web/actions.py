@@ -37,8 +37,8 @@ def _carry_out(
     visit: Visit, act: Callable[[], Notice], question: Question | None = None, then: str | None = None
 ) -> Response:
     """`then` is the page to go to if the action takes away the one that it came from."""
-    if question and ("confirmed", "yes") not in visit.form:
-        address = visit.link(f"act/{visit.request.scope['path'].rpartition('/')[2]}", **visit.query)
+    if question and not visit.wants_json and ("confirmed", "yes") not in visit.form:
+        address = visit.link(f"act/{visit.name}", **visit.query)
         return visit.page(
             "question.html", None, question=question, address=address, fields=visit.form, back=visit.back()
         )

@@ -20,7 +20,7 @@ from soloq.app import App
 from soloq.client import Client
 from soloq.errors import SoloqError, StoreError, UsageError
 from soloq.inspector import Inspector
-from soloq.web import actions, fleet, guard, keys, queues, tasks
+from soloq.web import actions, api, fleet, guard, keys, queues, tasks
 from soloq.web.visit import STATIC, Formatter, Site, Visit
 
 _PAGES: dict[str, Callable[[Visit], Response]] = {
@@ -37,6 +37,7 @@ _PAGES: dict[str, Callable[[Visit], Response]] = {
     "schedules": fleet.schedules,
     "schedule": fleet.schedule,
     "redis": fleet.redis,
+    "api/{name}": api.answer,
 }
 _ACTIONS = {"act/tasks": actions.on_tasks, "act/queue": actions.on_queue, "act/key": actions.on_key}
 _LARGEST_FORM = 2**20

@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, quote, unquote
 
 import jinja2
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 
 from soloq import display, values
 from soloq.errors import UsageError
@@ -91,7 +91,8 @@ class Visit:
         self.query = {name: value for name, value in request.query_params.items() if value}
         root = request.scope.get("root_path", "")
         self._root = quote(root.rstrip("/"))
-        self._page = request.scope["path"].rpartition("/")[2]
+        self.name = request.scope["path"].rpartition("/")[2]
+        self.wants_json = "name" in request.path_params or request.headers.get("accept") == "application/json"
 
     def need(self, name: str) -> str:
         if name not in self.query:
@@ -119,17 +120,19 @@ class Visit:
         return f"{self._root}/{_address(page, query)}"
 
     def here(self, **changes: object) -> str:
-        return self.link(self._page, **self.query | changes)
+        return self.link(self.name, **self.query | changes)
 
     def action(self, subject: str, do: str, /, **query: object) -> str:
         """Where to post an action that then comes back to this page, or to `back`."""
-        return self.link(f"act/{subject}", do=do, **{"back": _address(self._page, self.query)} | query)
+        return self.link(f"act/{subject}", do=do, **{"back": _address(self.name, self.query)} | query)
 
     def back(self) -> str:
         page = self.query.get("back", "")
         return f"{self._root}/{page if _OWN_PAGE.fullmatch(page) else ''}"
 
     def redirect(self, address: str, notice: Notice) -> Response:
+        if self.wants_json:
+            return JSONResponse({"message": notice.text}, 409 if notice.failed else 200)
         response = RedirectResponse(address, 303)
         kept = quote(f"{notice.failed:d}{display.one_line(notice.text, 300)}", safe="")
         response.set_cookie(_NOTICE, kept, 30, path=f"{self._root}/", httponly=True, samesite="strict")
@@ -157,6 +160,8 @@ class Visit:
         return response
 
     def problem(self, status: int, title: str, text: str, *, hint: str = "", banner: str = "") -> Response:
+        if self.wants_json:
+            return JSONResponse({"message": banner or text}, status)
         return self.page("problem.html", None, status, title=title, text=text, hint=hint, banner=banner)
 
 

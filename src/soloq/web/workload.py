@@ -20,6 +20,14 @@ async def _work(seconds: float) -> None:
     await asyncio.sleep(seconds * random.uniform(0.4, 1.6))
 
 
+async def _call(host: str, seconds: float, patience: float) -> None:
+    """Only pretends: nothing is sent anywhere."""
+    try:
+        await asyncio.wait_for(_work(seconds), patience)
+    except TimeoutError as error:
+        raise ConnectionError(f"{host} did not answer within {patience} s") from error
+
+
 def _address() -> str:
     return f"user{random.randrange(900)}@example.com"
 
@@ -30,9 +38,7 @@ class Shop:
 
         @app.task(name="email:send", retention=120, max_retry=5, retry_delay=40)
         async def send_email(to: str, template: str) -> dict[str, Any]:
-            await _work(0.5)
-            if random.random() < 0.08:
-                raise ConnectionError("smtp.example.com closed the connection: 421 try again later")
+            await _call("smtp.example.com", 0.5, patience=0.76)
             return {"accepted": [to], "message_id": current().id}
 
         @app.task(name="payment:capture", queue="critical", unique=Unique.once_per(90, by="order"))
@@ -62,9 +68,7 @@ class Shop:
 
         @app.handler("webhook:*", queue="webhooks", retry_delay=20)
         async def deliver(task: Task) -> None:
-            await _work(0.4)
-            if random.random() < 0.15:
-                raise TimeoutError("no answer from hooks.example.com within 10 s")
+            await _call("hooks.example.com", 0.4, patience=0.57)
 
         @app.aggregator("digest:*", queue="default", grace_period=20, max_delay=45)
         def digest(group: str, tasks: list[Task]) -> Task:
