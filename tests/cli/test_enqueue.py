@@ -116,6 +116,12 @@ def test_numbers_in_a_payload_keep_every_digit(soloq, inspector):
     assert pending(inspector) == [("t", numbers)]
 
 
+def test_a_count_may_be_written_as_a_spreadsheet_would(soloq, inspector):
+    soloq("task enqueue - -t t", input='{"max_retry": 3.0}\n{"max_retry": "4"}')
+    soloq("task enqueue - -t t", input='{"max_retry": 3.5}', exits=2)
+    assert [task.max_retry for task in inspector.tasks(Q, "pending")] == [3, 4]
+
+
 def test_a_missing_file_or_type_is_a_usage_error(soloq, tmp_path):
     soloq("task enqueue", str(tmp_path / "absent"), exits=2)
     assert "--type_name" in soloq("task enqueue", exits=2).stderr

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from soloq import Client, DuplicateTaskError, QueueNotEmptyError, Task, Unique
+from soloq import Client, DuplicateTaskError, QueueNotEmptyError, StoreError, Task, Unique
 from soloq.inspector import STATES_FOR, Inspector
 from tests.inspector.states import BASE, STATES, Q, fill, ids, put, put_one_of_each
 from tests.support.proxy import Proxy
@@ -138,6 +138,15 @@ def test_a_lost_reply_does_not_spoil_the_count(server, client):
         assert inspector.apply_all("delete", Q, "pending").done == 600
 
 
+def test_an_action_that_is_cut_short_says_how_far_it_got(server, client, inspector):
+    fill(client, 600)
+    with Proxy(server.port) as proxy, Inspector(proxy.url, redis_timeout=1) as cut_off:
+        with pytest.raises(StoreError) as error:
+            cut_off.apply_all("delete", Q, "pending", progress=lambda *_: proxy.hold())
+        deleted = 600 - inspector.queue_info(Q).pending
+    assert deleted and f"stand: {deleted} tasks" in error.value.__notes__[0]
+
+
 def test_a_full_redis_can_still_be_read_paused_and_emptied(inspector, client, redis):
     fill(client, 600)
     redis.config_set("maxmemory", 1)
@@ -194,9 +203,20 @@ def test_only_completed_tasks_go_without_force_and_running_ones_never(inspector,
 
 def test_a_queue_that_producers_keep_filling_stays_listed_and_whole(inspector, client):
     client.enqueue(Task("t"))
+    inspector.pause(Q)
     with pytest.raises(QueueNotEmptyError, match="keep arriving"):
         inspector.delete_queue(Q, force=True, progress=lambda *_: client.enqueue(Task("t")))
-    assert inspector.queues() == [Q]
+    assert (inspector.queues(), inspector.queue_info(Q).paused) == ([Q], True)
+
+
+def test_tasks_in_a_group_that_go_left_unlisted_go_only_by_force(inspector, client, hand, redis):
+    id = put(client, hand, "aggregating")
+    redis.delete(BASE + "groups")
+    with pytest.raises(QueueNotEmptyError, match="not listed"):
+        inspector.delete_queue(Q)
+    assert inspector.task(Q, id).state == "aggregating"
+    inspector.delete_queue(Q, force=True)
+    assert redis.keys(BASE + "[tg]:*") == []
 
 
 def test_a_name_with_pattern_characters_removes_only_its_own_keys(url, inspector, redis):

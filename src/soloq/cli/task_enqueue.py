@@ -69,7 +69,7 @@ def enqueue(file: TextIO | None, url: str | None, as_json: bool, **options: Any)
         raise click.UsageError("Give --type_name, or a file of JSON Lines (- is standard input).")
     with Client(url) as client:
         if file is not None:
-            _enqueue_lines(client, dict(read_tasks(file, options, client.max_payload)), as_json)
+            _enqueue_lines(client, dict(read_tasks(file, options, client.check)), as_json)
             return
         handle = client.enqueue(task_from(options), if_duplicate="return")
     if handle.outcome in _HELD:

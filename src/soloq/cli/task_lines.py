@@ -6,7 +6,8 @@ import base64
 import binascii
 import json
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any, TextIO
 
@@ -55,6 +56,9 @@ def task_from(given: Mapping[str, Any]) -> Task:
     for name, read in _READERS.items():
         if isinstance(fields.get(name), str):
             fields[name] = read(fields[name])
+    # Spreadsheets and data frames export a count as 3.0 or "3".
+    if re.fullmatch(r"\d{1,10}(\.0)?", retries := str(fields.get("max_retry"))):
+        fields["max_retry"] = int(float(retries))
     by, key, unique = fields.pop("by", None), fields.pop("key", None), fields.get("unique")
     if unique is True or isinstance(unique, str):
         fields["unique"] = parsing.uniqueness("true" if unique is True else unique, by, key)
@@ -83,7 +87,7 @@ def _number(text: str) -> float | msgspec.Raw:
 _decode = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number, parse_constant=_number).decode
 
 
-def _task_on(line: str, defaults: Mapping[str, Any], max_payload: int) -> Task:
+def _task_on(line: str, defaults: Mapping[str, Any]) -> Task:
     try:
         line.encode()
         fields = _decode(line)
@@ -97,20 +101,18 @@ def _task_on(line: str, defaults: Mapping[str, Any], max_payload: int) -> Task:
     if not isinstance(fields, dict):
         raise UsageError('it must be one object, such as {"type": "email", "payload": {"to": 42}}')
     overruled = {name for rivals in _RIVALS if rivals & fields.keys() for name in rivals}
-    task = task_from({name: value for name, value in defaults.items() if name not in overruled} | fields)
-    if len(task.payload) > max_payload:
-        raise UsageError(f"the payload has {len(task.payload):,} bytes, past the limit of {max_payload:,}")
-    if task.options.unique:
-        task.unique_key()
-    return task
+    return task_from({name: value for name, value in defaults.items() if name not in overruled} | fields)
 
 
-def read_tasks(file: TextIO, defaults: Mapping[str, Any], max_payload: int) -> Iterator[tuple[int, Task]]:
+def read_tasks(
+    file: TextIO, defaults: Mapping[str, Any], check: Callable[[Task], None]
+) -> Iterator[tuple[int, Task]]:
     """Each task, with its line's number."""
     for number, line in enumerate(file, 1):
         if not line.strip():
             continue
         try:
-            yield number, _task_on(line.rstrip(), defaults, max_payload)
+            check(task := _task_on(line.rstrip(), defaults))
         except UsageError as error:
-            raise UsageError(f"line {number}: {error}\nNothing was enqueued.") from None
+            raise UsageError(f"nothing was enqueued, because of line {number}: {error}") from None
+        yield number, task

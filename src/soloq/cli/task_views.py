@@ -10,6 +10,8 @@ from soloq.info import Progress, TaskInfo, TaskState
 
 
 def _due(info: TaskInfo) -> object:
+    if info.waits_for_limit:
+        return "waits for its limit"
     return "waits for its key" if info.waits_for_key else info.next_process_at
 
 

@@ -14,7 +14,7 @@ from soloq.inspector import checks
 from soloq.inspector.operation import operation
 from soloq.inspector.queues import Scoped
 from soloq.snapshots import BulkResult, OnProgress, Page
-from soloq.store import STEP, tasks
+from soloq.store import STEP
 from soloq.store.enqueue import milliseconds
 from soloq.store.inspection import actions, listing
 from soloq.store.inspection.actions import Action
@@ -39,7 +39,7 @@ class TaskMethods(Scoped):
     @operation
     def task(self, queue: str, id: str) -> Steps[TaskInfo]:
         """The task, or the one that it was merged into. Raises TaskNotFoundError."""
-        info = yield from tasks.look(self.store, checks.name("queue", queue), checks.name("id", id))
+        info = yield from listing.one(self.store, checks.name("queue", queue), checks.name("id", id))
         if info is None:
             raise actions.not_found((yield from self._known(queue)), id)
         return info

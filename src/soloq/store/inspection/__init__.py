@@ -77,12 +77,6 @@ def scan_keys(
     return int(following), keys
 
 
-def own_keys(store: Store, queue: str, keys: list[bytes], queues: Sequence[str]) -> list[bytes]:
-    """Go allows a queue named `a}:b`, whose keys start like those of the queue `a`."""
-    nested = tuple(store.queue_key(other).encode() for other in queues if other.startswith(queue + "}:"))
-    return [key for key in keys if not key.startswith(nested)]
-
-
 def has_tasks(store: Store, queue: str) -> Steps[bool]:
     keys = [store.queue_key(queue, name) for name in (*LISTED_STATES, "groups")]
     return bool((yield from store.command("EXISTS", *keys)))

@@ -8,7 +8,14 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from soloq.errors import DuplicateTaskError, SoloqError, TaskNotFoundError, TaskStateError, UsageError
+from soloq.errors import (
+    DuplicateTaskError,
+    SoloqError,
+    StoreError,
+    TaskNotFoundError,
+    TaskStateError,
+    UsageError,
+)
 from soloq.info import TaskState
 from soloq.snapshots import BulkResult, OnProgress
 from soloq.store import STEP, Store, messages
@@ -22,9 +29,9 @@ from soloq.values import brief
 
 Action: TypeAlias = Literal["run", "archive", "delete", "cancel", "reschedule"]
 
-_ON_IDS = Script("inspect/act_on_ids")
-_ON_STATE = Script("inspect/act_on_state")
-_EDIT = Script("inspect/edit")
+_ON_IDS = Script("inspect/act_on_ids", replicated=True)
+_ON_STATE = Script("inspect/act_on_state", replicated=True)
+_EDIT = Script("inspect/edit", replicated=True)
 _ERRORS_KEPT = 100
 _REMEDIES = {
     "active": "Cancel it first, or wait for it to end.",
@@ -57,6 +64,17 @@ def _request(store: Store, action: Action, **fields: Any) -> dict[str, Any]:
     return given(action=action, go_channel=store.global_key("cancel"), **fields)
 
 
+def _step(
+    store: Store, script: Script, queue: str, request: dict[str, Any], blobs: Sequence[bytes], done: int
+) -> Steps[Any]:
+    try:
+        return (yield from store.call(script, store.queue_key(queue), request, blobs))
+    except StoreError as error:
+        if done:
+            error.add_note(f"That was one step. Those before it stand: {done:,} tasks. Repeat it to finish.")
+        raise
+
+
 def on_ids(
     store: Store,
     queue: str,
@@ -68,7 +86,7 @@ def on_ids(
     result, position, request = BulkResult(), 0, _request(store, action, **fields)
     while position < len(ids):
         step = ids[position : position + STEP]
-        taken, *refusals = yield from store.call(_ON_IDS, store.queue_key(queue), request, step)
+        taken, *refusals = yield from _step(store, _ON_IDS, queue, request, step, result.done)
         position += taken
         result.done += taken - len(refusals)
         result.skipped += len(refusals)
@@ -112,7 +130,7 @@ def on_state(
     for request in (common | given(group=name) | part for name in sizes for part in _passes(action, state)):
         cursor: list[bytes] | None = []
         while cursor is not None:
-            reply = yield from store.call(_ON_STATE, store.queue_key(queue), request, cursor)
+            reply = yield from _step(store, _ON_STATE, queue, request, cursor, result.done)
             following, looked_at, done, *refusals = reply
             cursor = [following] if following else None
             seen += looked_at

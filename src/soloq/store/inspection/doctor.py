@@ -27,7 +27,8 @@ from soloq.store.steps import Steps
 from soloq.store.topology import Topology
 from soloq.store.upkeep import queue_names
 
-_DOCTOR = Script("inspect/doctor", writes=False)
+_CHECK = Script("inspect/doctor", writes=False)
+_REPAIR = Script("inspect/doctor", replicated=True)
 _STRUCTURES = [
     name.encode() for name in (*LISTED_STATES, "lease", "due", "groups", "aggregation_sets", "keys", "lines")
 ]
@@ -50,7 +51,7 @@ class _Examination:
         while position < len(items):
             step = items[position : position + STEP]
             taken, faults, more = yield from self.store.call(
-                _DOCTOR, self.store.queue_key(self.queue), request, step
+                _REPAIR if request["repair"] else _CHECK, self.store.queue_key(self.queue), request, step
             )
             for code, item in faults:
                 self.faults[text(code)][item] = None

@@ -15,7 +15,7 @@ from soloq.store.script import Script
 from soloq.store.steps import Steps
 
 _DESCRIBE = Script("inspect/keys", writes=False)
-_ACT = Script("inspect/act_on_key")
+_ACT = Script("inspect/act_on_key", replicated=True)
 _DESCRIBED_AT_ONCE = 200
 _SCANS_FOR_A_PAGE = 10
 _STATES = {state.encode(): state for state in TaskState}

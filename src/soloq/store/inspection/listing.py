@@ -5,7 +5,7 @@ from __future__ import annotations
 from soloq.info import TaskInfo, TaskState
 from soloq.snapshots import Page
 from soloq.store import STEP, Store
-from soloq.store.inspection import given, queues
+from soloq.store.inspection import given, queues, read_each
 from soloq.store.script import Script
 from soloq.store.steps import Steps
 from soloq.store.tasks import look, read_info
@@ -15,13 +15,18 @@ MOST_SEARCHED = 5000
 """No index leads from a type to its tasks, so one page of a filtered listing looks at no more than these."""
 
 
+def one(store: Store, queue: str, id: str) -> Steps[TaskInfo | None]:
+    (fields,) = yield from read_each(store, [("HLEN", store.queue_key(queue, f"t:{id}"))])
+    return None if fields is None else (yield from look(store, queue, id))
+
+
 def find(store: Store, id: str) -> Steps[list[TaskInfo]]:
     names = yield from queues.names(store)
     bases = map(store.queue_key, names)
     counts = yield from store.scatter([("EXISTS", f"{base}t:{id}", f"{base}alias:{id}") for base in bases])
     found = []
     for queue, count in zip(names, counts, strict=True):
-        if count and (info := (yield from look(store, queue, id))):
+        if count and (info := (yield from one(store, queue, id))):
             found.append(info)
     return found
 

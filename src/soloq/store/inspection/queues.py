@@ -17,7 +17,7 @@ from soloq.store.steps import Steps
 from soloq.store.upkeep import queue_names
 
 _STATS = Script("inspect/stats", writes=False)
-_PAUSE = Script("inspect/pause")
+_PAUSE = Script("inspect/pause", replicated=True)
 # Redis may serve a whole pipeline before any other client.
 _QUEUES_AT_ONCE = 100
 _QUEUES_SAMPLED_AT_ONCE = 20

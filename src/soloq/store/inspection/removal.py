@@ -7,11 +7,11 @@ from soloq.info import TaskState
 from soloq.snapshots import OnProgress
 from soloq.store import STEP, Store
 from soloq.store.enqueue import list_queue, registry_of
-from soloq.store.inspection import actions, given, has_tasks, own_keys, queues, scan_keys
+from soloq.store.inspection import actions, given, has_tasks, queues, scan_keys
 from soloq.store.script import Script
 from soloq.store.steps import Steps
 
-_REMOVE = Script("inspect/remove")
+_REMOVE = Script("inspect/remove", replicated=True)
 # Scheduled tasks go first, since followers are among them, and the forwarder moves tasks down this list.
 _ORDER = [TaskState(s) for s in ("scheduled", "retry", "aggregating", "pending", "archived", "completed")]
 _ROUNDS = 3
@@ -41,22 +41,38 @@ def remove(store: Store, queue: str, *, force: bool, progress: OnProgress | None
         total = deleted + info.size
         for state in _ORDER if force else [TaskState.COMPLETED]:
             deleted += (yield from actions.on_state(store, queue, "delete", state, progress=on_step)).done
-        if (yield from _sweep(store, queue)):
+        if (yield from _sweep(store, queue, force)):
             return deleted
     raise QueueNotEmptyError(
         f"{deleted:,} tasks of queue {queue!r} were deleted, but more keep arriving. Stop its producers."
     )
 
 
-def _sweep(store: Store, queue: str) -> Steps[bool]:
-    """Delete what is left, and unlist the queue. Stops, and returns False, once the queue has a task."""
-    base, names, cursor = store.queue_key(queue), (yield from queues.names(store)), None
+def _leftovers(store: Store, queue: str) -> Steps[list[bytes]]:
+    found, cursor = [], None
     while cursor != 0:
-        cursor, keys = yield from scan_keys(store, queue, "*", cursor or 0, STEP)
-        if keys and not (yield from store.call(_REMOVE, base, {}, own_keys(store, queue, keys, names))):
+        cursor, keys = yield from scan_keys(store, queue, "*", cursor or 0)
+        found += keys
+    # Go allows a queue named `a}:b`, whose keys start like those of the queue `a`.
+    others = [other for other in (yield from queues.names(store)) if other.startswith(queue + "}:")]
+    return [key for key in found if not key.startswith(tuple(store.queue_key(o).encode() for o in others))]
+
+
+def _sweep(store: Store, queue: str, force: bool) -> Steps[bool]:
+    """Delete what is left, and unlist the queue. Stops, and returns False, once the queue has a task."""
+    base, keys = store.queue_key(queue), (yield from _leftovers(store, queue))
+    if not force and any(key.startswith(f"{base}g:".encode()) for key in keys):
+        raise QueueNotEmptyError(
+            f"queue {queue!r} has tasks in a group that is not listed. Run soloq doctor, or use force."
+        )
+    # The pause goes last, so that it holds if the queue has to stay.
+    paused = f"{base}paused".encode()
+    keys = [key for key in keys if key != paused]
+    for start in range(0, len(keys), STEP):
+        if not (yield from store.call(_REMOVE, base, {}, keys[start : start + STEP])):
             return False
     registry = registry_of(store)
-    if not (yield from store.call(_REMOVE, base, given(registry=registry, queue=queue))):
+    if not (yield from store.call(_REMOVE, base, given(registry=registry, queue=queue), [paused])):
         return False
     if registry is None:
         yield from store.command("SREM", store.global_key("queues"), queue)

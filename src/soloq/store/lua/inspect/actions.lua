@@ -1,6 +1,6 @@
 --#include inspect/lib
 --#include lib/admit
---#include lib/lease
+--#include lib/stop
 -- What an operator can do to one task. An action returns nothing, or why it was refused:
 -- {reason, the id of the task in the way, that task's state}. `take_out` unlists the task.
 -- A script that acts ends with close_actions().
@@ -87,13 +87,12 @@ end
 
 function actions.cancel(task, take_out)
   if task.state == 'active' then
-    call('HSET', TASK .. task.id, 'cancel', '1')
-    if is_ours(tonumber(call('ZSCORE', Q .. 'lease', task.id)) or 0) then
-      return publish('events', 'cancel ' .. task.id)
-    end
-    redis.pcall('PUBLISH', request.go_channel, task.id)
+    ask_to_stop(task.id, request.go_channel)
     return
   end
+  -- Noting the error copies the message several times.
+  spend(1)
+  weigh(task.id)
   take_out(task)
   archive_cancelled(task)
   archived_any = true
