@@ -80,6 +80,11 @@ def test_a_lost_reply_to_a_worker_costs_no_rerun_and_no_lease(remote, proxy, cli
     assert (archived, counters(redis), logged(caplog)) == ([b"0"], (6, 1), [])
 
 
+def test_a_claims_receipt_outlasts_a_handler_that_blocks_for_the_default_time_out(redis, hand):
+    hand.claim()
+    assert [redis.ttl(key) > 1800 for key in redis.scan_iter(Q + "receipt:*")] == [True]
+
+
 def test_a_lost_reply_to_a_cancel_gives_the_first_answer(remote, proxy):
     task = remote.client.enqueue(Task("t"))
     proxy.drop_next_reply(task.id.encode())

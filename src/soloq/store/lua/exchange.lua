@@ -11,6 +11,9 @@ local function reply(claims, lost, archived, paused)
   }
 end
 
+-- A handler may keep its worker from reading the reply for as long as it runs.
+if request.wanted > 0 then envelope[5] = math.max(envelope[5], 3600 * 1000) end
+
 ignore_maxmemory()
 return once(function()
   local lost, archived = settle(request.worker, request.rows)

@@ -16,7 +16,8 @@ local function shed_past_due_times()
   local due = Q .. 'due'
   local past = call('ZCOUNT', due, '-inf', whole(now - DUE_KEPT))
   if past > 0 then call('ZREMRANGEBYRANK', due, 0, math.min(past, 2 * STEP) - 1) end
-  call('PEXPIRE', due, whole(call('ZRANGE', due, -1, -1, 'WITHSCORES')[2] - now + DUE_KEPT))
+  local last = call('ZRANGE', due, -1, -1, 'WITHSCORES')[2]
+  if last then call('PEXPIRE', due, whole(math.max(last - now, 0) + DUE_KEPT)) end
 end
 
 local function flush()
