@@ -68,7 +68,6 @@ class _Audit:
             by_type[type(entry)].append(entry)
         self.requests = {request.number: request for request in by_type[Request]}
         self.faults = by_type[Fault]
-        self.lossy = [fault for fault in self.faults if fault.loses_writes]
         self.report = Report(
             outcomes=Counter(request.outcome for request in self.requests.values()),
             faults=Counter(fault.name for fault in self.faults),
@@ -109,26 +108,20 @@ class _Audit:
     def _problem(self, what, *evidence):
         self.report.problems.append(f"{what}: {' and '.join(map(str, evidence))}")
 
-    def _forgetful(self, began, ended):
-        """The fault during which Redis may have forgotten what happened between these times."""
-        return next((fault for fault in self.lossy if began <= fault.ended and fault.began <= ended), None)
-
     def _excuse(self, earlier, later, *effects):
         """A fault that hit the process of `earlier` between its start and that of `later`."""
         for fault in self.faults:
             in_time = earlier.began <= fault.ended + 1 and fault.began <= later.began
             if in_time and any(earlier.pid in getattr(fault, effect) for effect in effects):
                 return fault
-        return self._forgetful(earlier.began, earlier.ended)
+        return None
 
     def _check_request(self, request, attempts):
         if request.outcome in STORED and not self._was_served(request, attempts):
             self._problem("lost", request)
         if not attempts:
             return
-        if request.outcome not in (*STORED, "unknown") and not self._forgetful(
-            request.sent, request.answered
-        ):
+        if request.outcome not in (*STORED, "unknown"):
             self._problem("ran though refused", attempts[0])
         if attempts[0].began < request.sent + request.delay - _ROUNDING:
             self._problem("early", attempts[0])
@@ -165,7 +158,7 @@ class _Audit:
         thawed = (
             f for f in self.faults if attempt.pid in f.stalled and f.began <= attempt.began <= f.ended + 1
         )
-        return next(thawed, None) or self._forgetful(attempt.began, attempt.began)
+        return next(thawed, None)
 
     def _finishes(self, attempts):
         """Each request's attempt that finished first, in that order."""
@@ -179,10 +172,10 @@ class _Audit:
         for earlier, later in pairwise(self._finishes(attempts)):
             free_at = earlier.ended + (period if earlier.how == "done" else 0)
             admitted_by = inf if later.request.outcome == "unknown" else later.request.answered
-            if admitted_by < free_at - _ROUNDING and not self._forgetful(later.request.sent, free_at):
+            if admitted_by < free_at - _ROUNDING:
                 self._problem("twin admitted", earlier, later)
 
     def _check_order(self, attempts):
         for earlier, later in pairwise(self._finishes(attempts)):
-            if _precedes(later.request, earlier.request) and not self._forgetful(earlier.began, later.began):
+            if _precedes(later.request, earlier.request):
                 self._problem("out of order", earlier, later)

@@ -164,19 +164,35 @@ def stall_connections(store, chance):
         time.sleep(chance.uniform(0.2, 1.5))
 
 
+def _regain_a_replica(servers):
+    servers.settle()
+    # Clients count the replicas that must confirm their writes once a second.
+    time.sleep(2)
+
+
 @fault("fail over with Sentinel", "store")
 def sentinel_failover(store, chance):
     store.servers.failover()
-    moved = time.time()
-    store.servers.settle()
-    # Clients look once a second: for the primary, and for the replicas that must confirm their writes.
-    time.sleep(2)
-    return {"loses_writes": True, "ended": moved + 3}
+    _regain_a_replica(store.servers)
+
+
+@fault("kill a Sentinel's primary", "store")
+def kill_primary(store, chance):
+    old = store.servers.primary()
+    old.kill()
+    wait_for(lambda: store.servers.primary() is not old, "a failover", 90)
+    old.start()
+    _regain_a_replica(store.servers)
 
 
 @fault("fail over a Cluster shard", "store")
 def cluster_failover(store, chance):
     store.servers.failover(chance.choice(QUEUES))
+
+
+@fault("migrate a queue's slot", "store")
+def migrate_slot(store, chance):
+    store.servers.migrate(chance.choice(QUEUES))
 
 
 @fault("lose the append-only file", "store")

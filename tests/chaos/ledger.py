@@ -48,8 +48,6 @@ class Fault(msgspec.Struct, tag=True, array_like=True):
     """Processes that it ended. Their attempts may run again."""
     stalled: list[int] = []
     """Processes that it kept from renewing for a lease. Their attempts may also overlap others."""
-    loses_writes: bool = False
-    """Whether Redis may forget claims and settlements that it has acknowledged."""
 
 
 class Ledger:

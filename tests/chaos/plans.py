@@ -32,8 +32,15 @@ FULL = [
             f.stall_connections: 8,
         },
     ),
-    Plan("sentinel", tasks=22_000, seconds=40, faults={f.sentinel_failover: 3, **_ON_WORKERS}),
-    Plan("cluster", tasks=15_000, seconds=25, faults={f.cluster_failover: 4, **_ON_WORKERS}),
+    Plan(
+        "sentinel",
+        tasks=22_000,
+        seconds=40,
+        faults={f.sentinel_failover: 2, f.kill_primary: 1, **_ON_WORKERS},
+    ),
+    Plan(
+        "cluster", tasks=15_000, seconds=25, faults={f.cluster_failover: 3, f.migrate_slot: 3, **_ON_WORKERS}
+    ),
 ]
 
 # The faults that take a lease to pass come first.

@@ -41,7 +41,7 @@ class Store:
             self.proxy = cleanup.enter_context(Proxy(self.server.port))
             self.url, self.primaries = self.proxy.url, lambda: [self.server]
         elif deployment == "sentinel":
-            self.servers = cleanup.enter_context(SentinelSet(folder, down_after=10))
+            self.servers = cleanup.enter_context(SentinelSet(folder, down_after=4))
             self.url, self.primaries = self.servers.url, lambda: [self.servers.primary()]
         else:
             self.servers = cleanup.enter_context(ClusterSet(folder, replicas=1, node_timeout=15))
@@ -131,7 +131,7 @@ def _inflict_all(plan, seed, store, workers, folder):
         try:
             effects = spec.inflict(victim, random.Random(f"{seed} fault {place}")) or {}
             if spec.name:
-                book.write(ledger.Fault(spec.name, start, **{"ended": time.time(), **effects}))
+                book.write(ledger.Fault(spec.name, start, time.time(), **effects))
         finally:
             free[spec.victim].put(victim)
 

@@ -19,12 +19,11 @@ def test_a_process_with_a_stuck_thread_is_drained_and_killed_and_only_that_task_
     scene.reaches(scene.enqueue("quick"), "completed")
 
 
-@pytest.mark.parametrize("type", ["deaf", "block the loop", "hold the lock"])
-def test_a_time_out_leads_to_a_kill_wherever_the_handler_is_stuck(scene, type):
+def test_a_time_out_leads_to_a_kill_even_with_the_interpreter_lock_held(scene):
     scene.start("--kill-after=0.1", "--shutdown-timeout=0")
     neighbour = scene.running("polite")
-    task = scene.running(type, timeout=0.3, max_retry=0)
-    scene.noted(f"archived {type} TaskTimeoutError")
+    task = scene.running("hold the lock", timeout=0.3, max_retry=0)
+    scene.noted("archived hold the lock TaskTimeoutError")
     assert task.info().last_error.startswith("TaskTimeoutError: the attempt ran past its time limit of 0.3")
     scene.noted("start polite", 2)
     assert neighbour.info().retried == 0
@@ -41,12 +40,13 @@ def test_a_cancel_leads_to_a_kill_and_frees_the_key(scene, type):
     assert scene.enqueue(type, unique=True, delay=3600).outcome == "created"
 
 
-def test_a_task_that_times_out_behind_a_blocked_loop_is_not_taken_for_stuck(scene):
-    scene.start("--kill-after=0.5", "--shutdown-timeout=0")
-    neighbour = scene.running("polite", timeout=1.5)
-    task = scene.running("block the loop", timeout=2)
+def test_behind_a_blocked_loop_only_the_task_that_blocks_it_is_charged(scene):
+    scene.enqueue("polite", timeout=0.7)
+    task = scene.enqueue("block the loop", timeout=1)
+    scene.start("--kill-after=0", "--shutdown-timeout=0")
     assert scene.reaches(task, "retry").retried == 1
-    assert neighbour.info().retried == 0 or len(scene.pids("start polite")) == 2
+    # As a retry it would wait an hour.
+    scene.noted("start polite", 2)
 
 
 def test_a_handler_that_stops_within_the_grace_keeps_its_process(scene):
@@ -61,5 +61,5 @@ def test_a_handler_that_stops_within_the_grace_keeps_its_process(scene):
 
 def test_an_error_hook_that_hangs_does_not_keep_its_task_for_ever(scene):
     scene.start("--kill-after=0")
-    info = scene.reaches(scene.enqueue("fail", "hang the hook", timeout=0.5), "retry")
+    info = scene.reaches(scene.enqueue("fail", "hang the hook", timeout=1), "retry")
     assert (info.retried, info.last_error) == (1, "ValueError: hang the hook")

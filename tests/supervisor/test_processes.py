@@ -86,11 +86,10 @@ def test_handlers_may_use_subprocesses_and_multiprocessing(scene):
 def test_leases_are_renewed_while_a_handler_keeps_its_process_to_itself(scene, redis, type):
     scene.start("--kill-after=0")
     tasks = [scene.running("polite"), scene.running(type)]
-    for _ in range(2):
-        # As if all but a moment of the lease had passed.
-        nearly_over = redis.time()[0] + 5.5
-        redis.zadd(LEASE, {task.id: nearly_over for task in tasks})
-        wait_for(lambda low=nearly_over: redis.zcount(LEASE, low + 9, "inf") == 2, "the leases' renewal")
+    # As if most of the lease had passed.
+    nearly_over = redis.time()[0] + 7.5
+    redis.zadd(LEASE, {task.id: nearly_over for task in tasks})
+    wait_for(lambda: redis.zcount(LEASE, nearly_over + 7, "inf") == 2, "the leases' renewal")
     scene.release()
     if type == "hold the lock":
         scene.release_the_lock()

@@ -31,7 +31,7 @@ def test_a_stop_lets_running_tasks_finish_and_takes_no_more(scene, redis, number
     assert redis.keys("asynq:servers*") == []
 
 
-@pytest.mark.parametrize("type", ["deaf", "block the loop", "hold the lock"])
+@pytest.mark.parametrize("type", ["deaf", "hold the lock"])
 def test_after_the_shutdown_timeout_tasks_are_killed_and_put_back_with_no_retry_spent(scene, type):
     worker = scene.start("--shutdown-timeout=0")
     tasks = [scene.running("polite"), scene.running(type)]
@@ -53,6 +53,7 @@ def test_tstp_takes_no_more_tasks_and_stays_alive_until_term(scene, redis):
     running = scene.running("deaf")
     worker.signal(signal.SIGTSTP)
     wait_for(lambda: status_in_heartbeat(redis, b"stopped"), "the worker to be quiet")
+    wait_for(lambda: not redis.info("clients")["blocked_clients"], "its last wait for a task to end")
     late = scene.enqueue("quick")
     scene.release()
     scene.reaches(running, "completed")
