@@ -44,3 +44,10 @@ def test_the_demo_fails_when_a_count_is_wrong(monkeypatch):
     assert result.exit_code == 1
     assert re.search("most updates at once for an account +10  WRONG: expected 1", result.output)
     assert "checks failed" in result.output
+
+
+def test_the_web_demo_names_the_extra_that_it_lacks(monkeypatch):
+    monkeypatch.setitem(sys.modules, "soloq.web.demo", None)
+    result = CliRunner().invoke(demo, ["--web"])
+    assert result.exit_code != 0
+    assert "pip install 'soloq[web]'" in result.output

@@ -6,6 +6,8 @@ import time
 
 import click
 
+from soloq.cli.extras import needing_extra
+
 _WIDTH = 56
 
 
@@ -39,7 +41,8 @@ def demo(web: bool) -> None:
     count is not what soloq promises.
     """
     if web:
-        from soloq.web.demo import serve_demo
+        with needing_extra("web"):
+            from soloq.web.demo import serve_demo
 
         serve_demo()
         return
