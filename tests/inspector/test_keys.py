@@ -1,4 +1,5 @@
 import time
+from uuid import UUID
 
 import pytest
 
@@ -20,6 +21,12 @@ def test_a_key_tells_its_holder_and_who_waits_however_it_is_named(inspector, app
     assert inspector.key(sync.task(8)) is None
     info = inspector.queue_info("low")
     assert (info.keys_held, info.waiting_for_key) == (1, 24)
+
+
+@pytest.mark.parametrize("text", [7, UUID(int=7), "line\nbreak" * 500], ids=["int", "uuid", "long"])
+def test_a_key_is_found_by_whatever_its_function_gave(inspector, client, text):
+    id = client.enqueue(Task("t", unique=Unique(key=lambda task: text))).id
+    assert inspector.key("t", text).holder == id
 
 
 def test_each_kind_of_key_is_listed_apart(inspector, client, hand):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias, get_args
+from uuid import UUID
 
 from soloq import encoding, values
 from soloq.errors import UsageError
@@ -15,8 +16,9 @@ from soloq.store import STEP
 from soloq.store.inspection import keys
 from soloq.store.steps import Steps
 from soloq.task import Task, key_name
+from soloq.unique import Unique
 
-KeyText: TypeAlias = str | int | bytes | Mapping[str, Any]
+KeyText: TypeAlias = str | int | UUID | bytes | Mapping[str, Any]
 """What `key=` gave, the values of the `by=` fields, or the whole payload."""
 
 
@@ -31,7 +33,7 @@ def _locate(key: Task | str, text: KeyText | None, queue: str | None) -> tuple[s
     if isinstance(text, bytes):
         name = key_name(name, text)
     elif text is not None:
-        name = key_name(name, checks.name("a key's text", str(text) if type(text) is int else text).encode())
+        name = key_name(name, str(Unique(key=str(text)).key).encode())
     return checks.optional_name("queue", queue) or "default", name
 
 
