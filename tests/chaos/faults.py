@@ -94,7 +94,7 @@ def _bad_task(type, **options):
 
 
 poison = _bad_task("poison", max_retry=1)
-stuck = _bad_task("stuck", max_retry=0, timeout=0.2)
+stuck = _bad_task("stuck", max_retry=1, timeout=0.2)
 hold_the_lock = _bad_task("lock")
 
 

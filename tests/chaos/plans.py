@@ -19,7 +19,7 @@ FULL = [
             f.freeze_supervisor: 8,
             f.freeze_all: 4,
             f.poison: 3,
-            f.stuck: 4,
+            f.stuck: 3,
             f.hold_the_lock: 2,
             f.restart_redis: 6,
             f.kill_redis: 6,

@@ -148,6 +148,7 @@ def _is_drained(store):
         with server.client() as client:
             for queue in QUEUES:
                 keys = [f"asynq:{{{queue}}}:{state}" for state in ("pending", "active", "scheduled", "retry")]
+                # KEYS tells whether this shard has the queue, where EXISTS would be refused.
                 if client.keys(f"asynq:{{{queue}}}:processed") and client.exists(*keys):
                     return False
     return True

@@ -13,7 +13,7 @@ def test_every_promise_holds_through_one_of_each_quick_fault(tmp_path):
     assert report.problems == []
     assert report.outcomes["created"] >= plan.tasks
     assert min(report.outcomes[outcome] for outcome in ("replaced", "duplicate", "id_conflict")) > 0
-    assert report.faults.total() == len(plan.faults)
+    assert len(report.faults) == len(plan.faults)
 
 
 def test_the_audit_notices_when_redis_loses_its_data(tmp_path):

@@ -129,11 +129,11 @@ class Worker:
                 log.info("worker stopped after %.0f s", time.monotonic() - started)
 
     def _on_started(self) -> None:
+        self.on_started()
         store, plan = self.app.client.store, self.plan
         log.info(
             "worker serves %s at %s, %d at a time", ", ".join(plan.weights), store.link.name, plan.concurrency
         )
-        self.on_started()
         self._started.set()
 
     async def _check_server(self) -> None:
