@@ -8,7 +8,7 @@ from soloq.store.topology import ask
 from tests.deploy.load import under_load
 from tests.deploy.tour import tour
 from tests.support import audit
-from tests.support.servers import SentinelSet, free_port
+from tests.support.servers import SentinelSet, free_port, replication, wait_for
 
 PENDING = "asynq:{default}:pending"
 
@@ -57,6 +57,17 @@ def test_a_promoted_replica_is_not_taken_for_dead_because_the_promotion_cut_its_
         replica.client().client_kill_filter(_type="normal")
         with pytest.raises(StoreError):
             client.enqueue(Task("t"))
+
+
+def test_a_replica_promoted_before_it_was_ever_counted_is_noticed(tmp_path):
+    with SentinelSet(tmp_path, down_after=30) as servers, Client(servers.url, redis_timeout=2) as client:
+        primary, replica = servers.nodes
+        replica.client().replicaof(primary.host, free_port())
+        wait_for(lambda: replication(primary)["connected_slaves"] == 0, "the replica to fall out of step")
+        client.enqueue(Task("t"))
+        replica.client().replicaof("NO", "ONE")
+        with pytest.raises(StoreUnavailableError, match="failover"):
+            wait_for(lambda: not client.enqueue(Task("t")), "enqueues to stop", timeout=5)
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])

@@ -17,6 +17,8 @@ from soloq.store.topology import Topology, ask, read_info
 
 _FRESH = 1.0
 _FRESH_WITHOUT_SENTINELS = 10.0
+# A replica must be counted before it can be promoted, which takes a sentinel at least this long.
+_FRESH_WHILE_JOINING = 0.1
 # Replicas report once a second, and the primary counts their silence in whole seconds.
 _MOST_LAG = 2
 
@@ -29,6 +31,7 @@ class Sentinel(Topology):
         self._primary: Node | None = None
         self._known_replicas: list[Node] = []
         self._in_step: dict[Node, int] = {}
+        self._hanging: set[Node] = set()
         self._doubted = True
         self._fresh_until = self._counted_at = float("-inf")
 
@@ -52,9 +55,9 @@ class Sentinel(Topology):
         self._doubted = True
 
     def _resolve(self, deadline: float) -> Steps[Node]:
-        fresh = _FRESH
         try:
             primary, replicas = yield from self._ask_sentinels(deadline)
+            fresh = None
         except Broken:
             if self._primary is None:
                 raise
@@ -63,24 +66,35 @@ class Sentinel(Topology):
         if info["role"] != "master":
             raise Broken(f"the sentinels name {primary}, which is not a primary now", sent=False)
         in_step = sum(
-            _is_in_step(info[f"slave{n}"])
-            for n in range(int(info["connected_slaves"]))
-            if f"slave{n}" in info
+            _is_in_step(line) for name, line in info.items() if name.removeprefix("slave").isdigit()
         )
         # After the count: a replica promoted before it is found here, and one promoted later is in it.
-        if in_step < len(replicas) and self._may_have_lost_one(primary, in_step):
-            for replica in replicas:
-                if (yield from _has_branched(replica, info["master_replid"], deadline)):
-                    raise Broken(f"a failover from {primary} is under way", sent=False)
+        if in_step < len(replicas):
+            yield from self._rule_out_promotion(primary, info["master_replid"], in_step, replicas, deadline)
+            fresh = fresh or _FRESH_WHILE_JOINING
         self._in_step[primary], self._counted_at = in_step, monotonic()
         self._primary, self._known_replicas = primary, replicas
-        self._doubted, self._fresh_until = False, monotonic() + fresh
+        self._doubted, self._fresh_until = False, monotonic() + (fresh or _FRESH)
         return primary
 
-    def _may_have_lost_one(self, primary: Node, in_step: int) -> bool:
-        """Spares a caller each second from waiting on a replica that is known to hang."""
+    def _rule_out_promotion(
+        self, primary: Node, history: str, in_step: int, replicas: list[Node], deadline: float
+    ) -> Steps[None]:
+        """A promoted replica has left the primary's history for a new one that continues it."""
         watched = primary == self._primary and monotonic() - self._counted_at < 3 * _FRESH
-        return not watched or in_step < self._in_step[primary]
+        # One that hangs would hold up a caller at every check, so it is asked again only on a new sign.
+        if not watched or in_step < self._in_step[primary]:
+            self._hanging = set()
+        for replica in set(replicas) - self._hanging:
+            asked_at = monotonic()
+            try:
+                info = yield from _replication(replica, deadline)
+            except Broken:
+                if monotonic() - asked_at > _FRESH_WHILE_JOINING:
+                    self._hanging.add(replica)
+            else:
+                if info.get("master_replid2") == history:
+                    raise Broken(f"a failover from {primary} is under way", sent=False)
 
     def _ask_sentinels(self, deadline: float) -> Steps[tuple[Node, list[Node]]]:
         questions = [("SENTINEL", verb, self._master) for verb in ("GET-MASTER-ADDR-BY-NAME", "REPLICAS")]
@@ -123,12 +137,3 @@ def _replication(node: Node, deadline: float) -> Steps[dict[str, str]]:
 def _is_in_step(line: str) -> bool:
     replica = dict(field.split("=", 1) for field in line.split(","))
     return replica["state"] == "online" and int(replica["lag"]) <= _MOST_LAG
-
-
-def _has_branched(replica: Node, history: str, deadline: float) -> Steps[bool]:
-    """Whether `replica` has left the primary's `history` for a new one that continues it."""
-    try:
-        info = yield from _replication(replica, deadline)
-    except Broken:
-        return False
-    return info.get("master_replid2") == history
