@@ -146,13 +146,18 @@ class Histories(RuleBasedStateMachine):
     def supersedable(self, job):
         return bool((hold := self.model.hold_of(job)) and hold.policy.replaces)
 
-    @rule(which=st.integers(0, 1), most=st.sampled_from([9, 9, 1]), loses=st.booleans())
-    def claim(self, which, most, loses):
+    @rule()
+    def forward(self):
+        self.hands[0].forward()
+        self.model.forward()
+
+    @rule(which=st.integers(0, 1), loses=st.booleans())
+    def claim(self, which, loses):
+        """It takes all that is ready, in an order of its own: that of the store depends on real time."""
         with self.losing_replies(loses):
-            attempts = self.hands[which].claim(most)
-        ready = self.model.forward()
-        assert len(attempts) == len({attempt.id for attempt in attempts} & ready) == min(most, len(ready))
-        for attempt in attempts:
+            attempts = self.hands[which].claim()
+        assert sorted(attempt.id for attempt in attempts) == sorted(self.model.forward())
+        for attempt in sorted(attempts, key=lambda attempt: self.model.jobs[attempt.id].request.version):
             job = self.model.jobs[attempt.id]
             self.model.start(job)
             self.running.append((self.hands[which], attempt))
@@ -171,7 +176,7 @@ class Histories(RuleBasedStateMachine):
     def change_during_a_run(self, during, how, hours, after):
         self.enqueue([USUAL_WISH], loses=False)
         self.tick(2)
-        self.claim(0, 9, loses=False)
+        self.claim(0, loses=False)
         self.enqueue([USUAL_WISH, *during], loses=False)
         if how and self.running:
             self.settle(-1, how, hours, loses=False)
@@ -311,7 +316,7 @@ class Histories(RuleBasedStateMachine):
             while self.running:
                 self.settle(0, "succeed", 0, loses=False)
             self.tick(3)
-            self.claim(0, 500, loses=False)
+            self.claim(0, loses=False)
         assert self.owed == {}
         assert not any(self.hands[0].do_chores().values()), "upkeep found something to mend"
 
