@@ -28,7 +28,7 @@ def test_each_action_works_on_one_a_selection_and_all(app, visitor, every_state,
 
 def test_a_running_task_can_only_be_cancelled(app, visitor, every_state):
     page = listing(visitor, "active")
-    assert [b.text for b in page.part("tasks").all("button") if b.text] == [
+    assert [b.text for b in page.part("tasks").all("button")] == [
         "Cancel selected",
         "Cancel all",
         "Cancel",

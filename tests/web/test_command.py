@@ -3,7 +3,7 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import httpx
@@ -38,6 +38,16 @@ def running(*arguments, **environment):
             process.kill()
 
 
+@pytest.fixture
+def asked_for(monkeypatch):
+    """The addresses that the command would have served on. None is opened."""
+    addresses = []
+    monkeypatch.delenv("SOLOQ_WEB_PASSWORD", raising=False)
+    monkeypatch.setattr("soloq.web.server.listen", lambda *address: nullcontext(address))
+    monkeypatch.setattr("soloq.web.server.serve", lambda app, address, announce: addresses.append(address))
+    return addresses
+
+
 def test_it_serves_on_loopback_with_the_options_given(url, client):
     client.enqueue(Task("job"), queue="mail")
     with running("web", "--port", "0", "--read-only", SOLOQ_URL=url, SOLOQ_WEB_PASSWORD="secret") as http:
@@ -51,9 +61,15 @@ def test_it_serves_on_loopback_with_the_options_given(url, client):
 @pytest.mark.parametrize(
     "arguments", [["--host", "0.0.0.0"], ["--host", "::"], ["--host", ""], ["--password", " "]]
 )
-def test_it_refuses_other_addresses_without_a_password(url, arguments):
+def test_it_refuses_other_addresses_without_a_password(url, arguments, asked_for):
     result = CliRunner().invoke(main, ["web", "--url", url, "--port", "0", *arguments])
     assert result.exit_code == 2 and "password" in result.output
+    assert asked_for == []
+
+
+def test_with_a_password_it_takes_any_address(url, asked_for):
+    result = CliRunner().invoke(main, ["web", "--url", url, "--host", "0.0.0.0", "--password", "secret"])
+    assert (result.exit_code, asked_for) == (0, [("0.0.0.0", 8080)])
 
 
 def test_a_port_that_is_taken_is_explained(url):

@@ -39,9 +39,9 @@ def test_numbers_are_rounded_into_their_next_unit():
 
 
 def test_a_chart_has_a_round_scale_and_leaves_gaps_open():
-    chart = charts.lines([0, 25, 50, 100], [1, 2, 3, 4], {"size": [0, 30, None, 20]})
+    chart = charts.lines([0, 25, 50, 100], [1, 2, 3, 4], {"size": [0, 36, None, 20]})
     assert chart.levels == ["40", "20", "0"]
-    assert chart.traces[0].line == "M0.0,100.0 25.0,25.0h0M100.0,50.0h0"
+    assert chart.traces[0].line == "M0.0,100.0 25.0,10.0h0M100.0,50.0h0"
 
 
 def test_rates_skip_long_pauses_and_queues_that_go(app, hand, advance):

@@ -147,6 +147,8 @@ def test_a_running_task_shows_its_progress_and_server_and_then_its_result(app, v
             assert "of 7 busy" in wait_for(
                 lambda: "pid" in (t := visitor.open("/servers").text) and t, "a beat"
             )
+            (server,) = wait_for(app.inspector.servers, "the server")
+            assert "of 7 busy" in visitor.open("/servers", id=server.id).text
         finally:
             release.set()
         handle.result(timeout=30)

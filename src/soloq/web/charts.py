@@ -79,7 +79,8 @@ def _top(series: Mapping[str, Values], unit: Callable[[float], str]) -> float:
     size = next((size for size in sizes if highest > size), 1)
     highest = max(highest / size, 1.01)
     magnitude = 10.0 ** math.floor(math.log10(highest))
-    return size * next(step * magnitude for step in (1, 2, 4, 6, 8, 10) if step * magnitude >= highest)
+    steps = (2, 4, 6, 8, 10) if magnitude == 1 else (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10)
+    return size * next(step * magnitude for step in steps if step * magnitude >= highest)
 
 
 def _levels(top: float, unit: Callable[[float], str]) -> list[str]:

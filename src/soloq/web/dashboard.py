@@ -37,7 +37,7 @@ _PAGES: dict[str, Callable[[Visit], Response]] = {
     "schedules": fleet.schedules,
     "schedule": fleet.schedule,
     "redis": fleet.redis,
-    "api/{name}": api.answer,
+    "api/{soloq_read}": api.answer,
 }
 _ACTIONS = {"act/tasks": actions.on_tasks, "act/queue": actions.on_queue, "act/key": actions.on_key}
 _LARGEST_FORM = 2**20
@@ -110,7 +110,7 @@ class Dashboard:
         async def sample() -> None:
             while True:
                 with suppress(SoloqError):
-                    self.site.recorder.record_all(await self.site.inspector.stats.aio())
+                    self.site.recorder.record_all(await run_in_threadpool(self.site.inspector.stats))
                 await asyncio.sleep(_UNWATCHED_SAMPLING)
 
         sampler = asyncio.create_task(sample())

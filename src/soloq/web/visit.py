@@ -92,7 +92,9 @@ class Visit:
         root = request.scope.get("root_path", "")
         self._root = quote(root.rstrip("/"))
         self.name = request.scope["path"].rpartition("/")[2]
-        self.wants_json = "name" in request.path_params or request.headers.get("accept") == "application/json"
+        self.wants_json = (
+            "soloq_read" in request.path_params or request.headers.get("accept") == "application/json"
+        )
 
     def need(self, name: str) -> str:
         if name not in self.query:

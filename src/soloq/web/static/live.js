@@ -147,6 +147,8 @@ document.addEventListener("keydown", (event) => {
     rows[rows.indexOf(row) + step]?.querySelector("a").focus();
   } else if (event.key === "x") {
     row?.querySelector("input[type=checkbox]")?.click();
+  } else if (event.key === "Enter" && event.target.matches("input[type=checkbox]")) {
+    // The browser would press the selection's first button, unasked.
   } else return;
   event.preventDefault();
 });
