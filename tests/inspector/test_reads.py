@@ -75,12 +75,26 @@ def test_a_listing_by_type_searches_a_bounded_stretch_and_goes_on_by_cursor(insp
     assert ids(inspector.iter_tasks(Q, "pending", type="image")) == wanted[1:2]
 
 
-def test_a_page_of_large_payloads_is_read_in_several_steps(inspector, client, redis):
-    client.enqueue_many(Task("t", bytes([n]) * 1_100_000) for n in range(6))
+def test_a_page_of_large_tasks_is_whole_although_no_script_reads_them(inspector, client, hand, redis):
+    payloads = [bytes([n]) * (1_100_000 if n % 2 else 1) for n in range(20)]
+    client.enqueue_many(Task("t", payload, task_id=f"{payload[0]:02}") for payload in payloads)
+    for attempt in hand.claim():
+        attempt.result = attempt.raw_id
+        hand.settle(attempt, "archive", error="failed", traceback="there")
     inspector.tasks(Q, "retry")
     redis.config_resetstat()
-    assert [task.payload[0] for task in inspector.tasks(Q, "pending")] == list(range(6))
-    assert redis.info("commandstats")["cmdstat_evalsha"]["calls"] == 3
+    page = inspector.tasks(Q, "archived")
+    calls = redis.info("commandstats")
+    assert (calls["cmdstat_evalsha"]["calls"], calls["cmdstat_hmget"]["calls"]) == (2, 20 + 10)
+    assert [(task.payload, task.traceback) for task in page] == [(payload, "there") for payload in payloads]
+    assert page.items == [inspector.task(Q, task.id) for task in page]
+
+
+def test_a_search_by_type_among_large_tasks_reads_a_bounded_number_of_bytes(inspector, client):
+    client.enqueue_many([Task("large", bytes(1_100_000))] * 25)
+    wanted = client.enqueue(Task("t"))
+    assert inspector.tasks(Q, "pending", type="t").next_cursor == 20
+    assert ids(inspector.iter_tasks(Q, "pending", type="t")) == [wanted.id]
 
 
 def test_a_task_is_found_in_whichever_queue_has_it(inspector, client):

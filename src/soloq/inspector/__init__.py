@@ -7,8 +7,9 @@ from typing import Self
 from soloq.client import Client
 from soloq.inspector.keys import KeyMethods
 from soloq.inspector.queues import QueueMethods
-from soloq.inspector.tasks import STATES_FOR, TaskMethods
+from soloq.inspector.tasks import TaskMethods
 from soloq.store import Store
+from soloq.store.inspection.actions import STATES_FOR
 from soloq.values import Duration
 
 __all__ = ["STATES_FOR", "Inspector"]

@@ -17,20 +17,10 @@ from soloq.snapshots import BulkResult, OnProgress, Page
 from soloq.store import STEP
 from soloq.store.enqueue import milliseconds
 from soloq.store.inspection import actions, listing
-from soloq.store.inspection.actions import Action
+from soloq.store.inspection.actions import STATES_FOR, Action
 from soloq.store.steps import Steps
 from soloq.task import Task
 from soloq.values import Duration
-
-_WAITING = ("pending", "scheduled", "retry", "aggregating")
-STATES_FOR: dict[str, tuple[str, ...]] = {
-    "run": ("scheduled", "retry", "aggregating", "archived", "completed"),
-    "archive": (*_WAITING, "completed"),
-    "delete": (*_WAITING, "archived", "completed"),
-    "cancel": (*_WAITING, "active"),
-    "reschedule": ("pending", "scheduled", "retry"),
-}
-"""The states in which a task allows each action."""
 
 
 class TaskMethods(Scoped):

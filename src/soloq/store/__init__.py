@@ -23,7 +23,12 @@ from soloq.values import Duration
 STEP = 500
 """The most tasks that one script call handles."""
 
+_ROUTE = "route"
 _pack = msgspec.msgpack.Encoder().encode
+
+
+def _envelope(session: Session, request: Any, sender: Sender) -> bytes:
+    return _pack((request, session.clock.offset_us, sender.id, sender.number, session.receipt_ms))
 
 
 class Store:
@@ -139,6 +144,19 @@ class Store:
         (reply,) = yield from self.call_after((), script, base, request, blobs, sender=sender)
         return reply
 
+    def call_each(self, script: Script, bases: Sequence[str], request: Any) -> Steps[list[Any]]:
+        """Run a script that only reads on each of `bases`, in one round trip for each server."""
+        arguments = _envelope(self.session, request, Sender())
+        routes = [base + _ROUTE for base in bases]
+        replies: dict[str, Any] = {}
+        for verb, body in ("EVALSHA", script.sha), ("EVAL", script.source):
+            if todo := [route for route in routes if route not in replies]:
+                answers = yield from self.link.scatter([(r, (verb, body, 1, r, arguments)) for r in todo])
+                for route, answer in zip(todo, answers, strict=True):
+                    if type(answer) is not Refusal or answer.code != "NOSCRIPT":
+                        replies[route] = accepted(answer)
+        return [replies[route] for route in routes]
+
     def call_after(
         self,
         first: Sequence[Command],
@@ -159,8 +177,7 @@ class Store:
             except IndexError:
                 sender = Sender()
             sender.number += 1
-        route = base + "route"
-        envelope = _pack((request, session.clock.offset_us, sender.id, sender.number, session.receipt_ms))
+        route, envelope = base + _ROUTE, _envelope(session, request, sender)
         replies = yield from session.link.request(
             route,
             [*first, (b"EVALSHA", script.sha, b"1", route, envelope, *blobs)],

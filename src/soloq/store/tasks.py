@@ -35,10 +35,13 @@ def text(stored: bytes | None) -> str | None:
 def read_info(store: Store, queue: str, now_ms: int, description: Sequence[Any]) -> TaskInfo | None:
     """From `describe` in lua/lib/describe.lua. None if there is no such task."""
     id, moment_ms, stored_state, stored, *extras = description
-    result, progress, traceback, key, parked, cancel, limited = extras
+    result, progress, traceback, traceback_of, key, parked, cancel, limited = extras
     if (state := _STATES.get(stored_state)) is None:
         return None
     message = messages.read_message(stored) or messages.TaskMessage(type=UNREADABLE_TYPE, payload=stored)
+    # A Go server replaces the error, and knows nothing of the traceback.
+    if traceback_of and not message.error_msg.encode().startswith(traceback_of):
+        traceback = None
     waits_for_key = parked is not None and state is TaskState.SCHEDULED
     due_ms = {TaskState.PENDING: now_ms, TaskState.SCHEDULED: moment_ms, TaskState.RETRY: moment_ms}.get(
         state

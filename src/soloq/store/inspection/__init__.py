@@ -6,13 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
-
 from soloq.errors import QueueNotFoundError
 from soloq.info import TaskState
 from soloq.store import Store
 from soloq.store.link import accepted
-from soloq.store.script import Script
 from soloq.store.steps import Command, Refusal, Steps
 from soloq.store.upkeep import queue_names
 from soloq.values import brief, spelling_hint
@@ -51,20 +48,6 @@ def read_each(store: Store, commands: Sequence[Command]) -> Steps[list[Any]]:
     keyed = [(text(key) if isinstance(key := c[1], bytes) else str(key), c) for c in commands]
     replies = (yield from store.link.scatter(keyed)) if keyed else []
     return [None if type(r) is Refusal and r.code == "WRONGTYPE" else accepted(r) for r in replies]
-
-
-def call_each(store: Store, script: Script, queues: Sequence[str], request: Any) -> Steps[list[Any]]:
-    """Run a script that only reads on each queue, in one round trip for each server."""
-    envelope = msgspec.msgpack.encode((request, store.session.clock.offset_us))
-    routes = [store.queue_key(queue, "route") for queue in queues]
-    replies: dict[str, Any] = {}
-    for verb, body in ("EVALSHA", script.sha), ("EVAL", script.source):
-        if todo := [route for route in routes if route not in replies]:
-            answers = yield from store.link.scatter([(r, (verb, body, 1, r, envelope)) for r in todo])
-            for route, answer in zip(todo, answers, strict=True):
-                if type(answer) is not Refusal or answer.code != "NOSCRIPT":
-                    replies[route] = accepted(answer)
-    return [replies[route] for route in routes]
 
 
 def scan_keys(

@@ -29,6 +29,16 @@ from soloq.values import brief
 
 Action: TypeAlias = Literal["run", "archive", "delete", "cancel", "reschedule"]
 
+_WAITING = ("pending", "scheduled", "retry", "aggregating")
+STATES_FOR: dict[str, tuple[str, ...]] = {
+    "run": ("scheduled", "retry", "aggregating", "archived", "completed"),
+    "archive": (*_WAITING, "completed"),
+    "delete": (*_WAITING, "archived", "completed"),
+    "cancel": (*_WAITING, "active"),
+    "reschedule": ("pending", "scheduled", "retry"),
+}
+"""The states in which a task allows each action."""
+
 _ON_IDS = Script("inspect/act_on_ids", replicated=True)
 _ON_STATE = Script("inspect/act_on_state", replicated=True)
 _EDIT = Script("inspect/edit", replicated=True)
@@ -60,8 +70,10 @@ def _error(verb: str, queue: str, id: str, reason: bytes, other: bytes, stored: 
     return TaskStateError(f"{cannot}: it is {state}. {_REMEDIES.get(state or '', '')}".rstrip())
 
 
-def _request(store: Store, action: Action, **fields: Any) -> dict[str, Any]:
-    return given(action=action, go_channel=store.global_key("cancel"), **fields)
+def request_for(store: Store, action: Action, **fields: Any) -> dict[str, Any]:
+    """What `act` in lua/inspect/actions.lua needs."""
+    allowed = dict.fromkeys(STATES_FOR[action], True)
+    return given(action=action, allowed=allowed, go_channel=store.global_key("cancel"), **fields)
 
 
 def _step(
@@ -83,7 +95,7 @@ def on_ids(
     progress: OnProgress | None = None,
     **fields: Any,
 ) -> Steps[BulkResult]:
-    result, position, request = BulkResult(), 0, _request(store, action, **fields)
+    result, position, request = BulkResult(), 0, request_for(store, action, **fields)
     while position < len(ids):
         step = ids[position : position + STEP]
         taken, *refusals = yield from _step(store, _ON_IDS, queue, request, step, result.done)
@@ -126,7 +138,7 @@ def on_state(
         key = store.queue_key(queue, state if group is None else f"g:{group}")
         sizes = {group: (yield from store.command("LLEN" if state is TaskState.PENDING else "ZCARD", key))}
     result, seen, total = BulkResult(), 0, sum(sizes.values())
-    common = _request(store, action, state=state.value, type=type, token=secrets.token_hex(4))
+    common = request_for(store, action, state=state.value, type=type, token=secrets.token_hex(4))
     for request in (common | given(group=name) | part for name in sizes for part in _passes(action, state)):
         cursor: list[bytes] | None = []
         while cursor is not None:

@@ -9,7 +9,8 @@ from soloq.errors import TaskStateError
 from soloq.info import TaskState
 from soloq.snapshots import KeyInfo, KeyKind, Page
 from soloq.store import Store
-from soloq.store.inspection import SCAN_STEP, given, glob_escaped, read_each, scan_keys, text
+from soloq.store.inspection import SCAN_STEP, glob_escaped, read_each, scan_keys, text
+from soloq.store.inspection.actions import request_for
 from soloq.store.messages import as_datetime
 from soloq.store.script import Script
 from soloq.store.steps import Steps
@@ -97,7 +98,7 @@ def page(
 def cancel(store: Store, queue: str, name: str) -> Steps[int]:
     cancelled, left = 0, None
     while left != 0:
-        request = given(action="cancel", name=name, go_channel=store.global_key("cancel"), left=left)
+        request = request_for(store, "cancel", name=name, left=left)
         count, left = yield from store.call(_ACT, store.queue_key(queue), request)
         cancelled += count
     return cancelled

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from math import ceil
+from typing import Any
+
 from soloq.info import TaskInfo, TaskState
 from soloq.snapshots import Page
 from soloq.store import STEP, Store
@@ -31,18 +34,29 @@ def find(store: Store, id: str) -> Steps[list[TaskInfo]]:
     return found
 
 
+def _fetch_bytes(store: Store, queue: str, descriptions: list[list[Any]]) -> Steps[None]:
+    """Complete the descriptions that lack their message and result."""
+    base = store.queue_key(queue, "t:").encode()
+    commands = [("HMGET", base + description[0], "state", "msg", "result") for description in descriptions]
+    for description, fields in zip(descriptions, (yield from read_each(store, commands)), strict=True):
+        description[2:5] = fields or [None] * 3
+
+
 def tasks(
     store: Store, queue: str, state: TaskState, group: str | None, type: str | None, start: int, size: int
 ) -> Steps[Page[TaskInfo]]:
     found: dict[str, TaskInfo] = {}
     position, end = start, start + (size if type is None else max(size, MOST_SEARCHED))
+    # Reading a type means reading the whole message, so among large tasks a search gets less far.
+    steps_left = size if type is None else ceil((end - start) / STEP)
     while True:
         look, want = min(STEP, end - position), size - len(found)
         request = given(state=state.value, group=group, type=type, start=position, look=look, want=want)
-        now_ms, total, seen, descriptions = yield from store.call(_LIST, store.queue_key(queue), request)
-        for description in descriptions:
+        now_ms, total, seen, described, large = yield from store.call(_LIST, store.queue_key(queue), request)
+        yield from _fetch_bytes(store, queue, [described[place - 1] for place in large])
+        for description in described:
             if (info := read_info(store, queue, now_ms, description)) and info.state is state:
                 found[info.id] = info
-        position += seen
-        if position >= min(total, end) or len(found) == size:
+        position, steps_left = position + seen, steps_left - 1
+        if position >= min(total, end) or len(found) == size or not steps_left:
             return Page(list(found.values()), total, position if position < total else None)

@@ -11,7 +11,7 @@ from soloq.errors import StoreFullError
 from soloq.snapshots import DailyStats, DedupCount, GroupInfo, QueueInfo
 from soloq.store import Store
 from soloq.store.enqueue import list_queue
-from soloq.store.inspection import LISTED_STATES, SCAN_STEP, call_each, now, number, read_each, text
+from soloq.store.inspection import LISTED_STATES, SCAN_STEP, now, number, read_each, text
 from soloq.store.script import Script
 from soloq.store.steps import Steps
 from soloq.store.upkeep import queue_names
@@ -30,7 +30,8 @@ def names(store: Store) -> Steps[list[str]]:
 def stats(store: Store, queues: Sequence[str], *, memory: bool) -> Steps[list[QueueInfo]]:
     rows, at_once = [], _QUEUES_SAMPLED_AT_ONCE if memory else _QUEUES_AT_ONCE
     for start in range(0, len(queues), at_once):
-        rows += yield from call_each(store, _STATS, queues[start : start + at_once], {"memory": memory})
+        bases = [store.queue_key(queue) for queue in queues[start : start + at_once]]
+        rows += yield from store.call_each(_STATS, bases, {"memory": memory})
     infos = []
     for queue, row in zip(queues, rows, strict=True):
         now_ms, paused, counts, group_count, aggregating, held, parked, latency_ms, size, counters = row

@@ -13,7 +13,7 @@ return once(function()
     local task = try('HLEN', TASK .. id) and find_task(id)
     local wanted = task and task.state == (request.state or task.state)
       and (not request.type or has_type(task.id, request.type))
-    local refused = not wanted and { 'missing', id, false } or act(request.action, task)
+    local refused = not wanted and { 'missing', id, false } or act(task)
     if refused then append(reply, { id, unpack(refused, 1, 3) }) end
     reply[1] = index - 1
   end

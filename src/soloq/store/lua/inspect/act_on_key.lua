@@ -1,6 +1,6 @@
 --#include inspect/actions
 --#include lib/once
--- request: {action, name, go_channel, left (how many followers may still be cancelled)}.
+-- request: {action, name, left (how many followers may still be cancelled)}.
 
 local name = request.name
 local lock = Q .. 'unique:' .. name
@@ -20,7 +20,7 @@ function on_key.cancel()
   local record, cancelled = holding(name), 0
   local function cancel(id)
     local task = load_task(id)
-    if task and (task.name == name or task.lock == lock) and not act('cancel', task) then
+    if task and (task.name == name or task.lock == lock) and not act(task) then
       cancelled = cancelled + 1
     end
   end

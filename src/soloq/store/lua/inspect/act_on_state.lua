@@ -31,7 +31,7 @@ local function visit(id, take_out)
     if call('HGET', hash, 'run_by') == request.token then return true end
     call('HSET', hash, 'run_by', request.token)
   end
-  local refused = act(request.action, task, take_out)
+  local refused = act(task, take_out)
   if refused then append(reply, { id, unpack(refused, 1, 3) }) else reply[3] = reply[3] + 1 end
   return refused ~= nil
 end

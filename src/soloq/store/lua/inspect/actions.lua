@@ -6,13 +6,6 @@
 -- A script that acts ends with close_actions().
 
 local FINISHED = { archived = true, completed = true }
-local ALLOWED = {
-  run = { scheduled = true, retry = true, aggregating = true, archived = true, completed = true },
-  archive = { pending = true, scheduled = true, retry = true, aggregating = true, completed = true },
-  delete = { pending = true, scheduled = true, retry = true, aggregating = true, archived = true, completed = true },
-  cancel = LIVE,
-  reschedule = { pending = true, scheduled = true, retry = true },
-}
 local NEAR = 1000
 local actions, archived_any = {}, false
 
@@ -92,7 +85,7 @@ function actions.cancel(task, take_out)
   end
   -- Noting the error copies the message several times.
   spend(1)
-  weigh(task.id)
+  spend_on_bytes(size_of(task.id))
   take_out(task)
   archive_cancelled(task)
   archived_any = true
@@ -130,12 +123,13 @@ local function is_being_aggregated(task)
   return task.state == 'aggregating' and not call('ZSCORE', key_of('aggregating', task.group or ''), task.id)
 end
 
-local function act(action, task, take_out)
+-- request: {action, allowed (the states that allow it), go_channel}.
+local function act(task, take_out)
   spend(task.name and 2 or 1)
-  weigh(task.id)
-  if not ALLOWED[action][task.state] then return refusal('state', task.id) end
+  spend_on_bytes(size_of(task.id))
+  if not request.allowed[task.state] then return refusal('state', task.id) end
   if is_being_aggregated(task) then return refusal('aggregated', task.id) end
-  return actions[action](task, take_out or unlist_task)
+  return actions[request.action](task, take_out or unlist_task)
 end
 
 local function close_actions()

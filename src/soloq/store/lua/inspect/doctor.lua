@@ -207,7 +207,10 @@ function checks.message(id)
     return call('HSET', TASK .. id, 'msg', msg .. text_field(ID, id) .. text_field(QUEUE, request.queue))
   end
   call('HSET', TASK .. id, 'msg', set_aside(id, msg))
-  if ALLOWED.archive[call('HGET', TASK .. id, 'state')] then archive_with_note(id, 'its message was unreadable') end
+  local state = call('HGET', TASK .. id, 'state')
+  if (LIVE[state] and state ~= 'active') or state == 'completed' then
+    archive_with_note(id, 'its message was unreadable')
+  end
 end
 
 function checks.record(name)

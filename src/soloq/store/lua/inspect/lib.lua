@@ -38,11 +38,10 @@ local function spend_on_bytes(size)
   spend(size / 8192)
 end
 
--- Pays for a task's message and result. Returns false if its key is no hash.
-local function weigh(id)
+-- The size of a task's message and result, or false if its key is no hash.
+local function size_of(id)
   local size = try('HSTRLEN', TASK .. id, 'msg')
-  if size then spend_on_bytes(size + call('HSTRLEN', TASK .. id, 'result')) end
-  return size
+  return size and size + call('HSTRLEN', TASK .. id, 'result')
 end
 
 local function type_of(msg)

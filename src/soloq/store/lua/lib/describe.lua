@@ -1,13 +1,12 @@
 --#include lib/place
 
 -- What store/tasks.py makes a TaskInfo of: id, when it is due or its lease ends, and these hash fields.
-local function describe(id)
+-- With `lightly`, the message and the result are left out.
+local function describe(id, lightly)
   local fields = call(
-    'HMGET', TASK .. id, 'state', 'msg', 'result', 'progress', 'traceback', 'key', 'parked', 'cancel', 'limited'
+    'HMGET', TASK .. id, 'state', lightly and '' or 'msg', lightly and '' or 'result',
+    'progress', 'traceback', 'traceback_of', 'key', 'parked', 'cancel', 'limited'
   )
-  -- A Go server replaces the error, and knows nothing of the traceback.
-  local of_error = fields[5] and call('HGET', TASK .. id, 'traceback_of')
-  if of_error and not string.find(fields[2] or '', of_error, 1, true) then fields[5] = false end
   local state, moment = fields[1], 0
   if state == 'scheduled' or state == 'retry' then
     moment = due_of(id, state)
