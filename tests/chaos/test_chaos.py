@@ -30,7 +30,7 @@ def attempt(number, began, ended, pid=1, how="done"):
 
 
 TWICE = [request(1), *attempt(1, 10, 11), *attempt(1, 20, 21, pid=2)]
-TOGETHER = [request(1, "serial"), request(2, "serial"), *attempt(1, 10, 30), *attempt(2, 20, 21, pid=2)]
+TOGETHER = [request(1, "latest"), request(2, "latest"), *attempt(1, 10, 30), *attempt(2, 20, 21, pid=2)]
 LEDGERS = {
     "lost": [request(1), *attempt(1, 10, 11, how="again")],
     "lost: the last change": [request(1, "latest"), request(2, "latest", "replaced"), *attempt(1, 10, 11)],

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import json
 import logging
-import re
 from datetime import UTC, datetime
 from typing import Any
 
 from soloq.app.context import CURRENT
+from soloq.display import visible
 
-# All that could steer a terminal or reorder its text, but for tabs and line feeds.
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
@@ -20,7 +18,7 @@ class TextFormatter(logging.Formatter):
         super().__init__("%(asctime)s %(levelname)-7s [%(process)d] %(name)s: %(message)s")
 
     def format(self, record: logging.LogRecord) -> str:
-        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], super().format(record))
+        text = visible(super().format(record))
         # Indented, a line of someone's text cannot pass for a record.
         return text.replace("\n", "\n    ")
 
