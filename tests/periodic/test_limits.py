@@ -326,16 +326,6 @@ def test_a_turn_that_comes_before_the_wait_is_stored_is_not_missed(app, hand):
     assert len(tasks(app, "pending")) == 1
 
 
-def test_waiters_run_by_themselves_after_a_deploy_that_drops_the_limit(app, new_app, advance):
-    record, _ = recorder(app, limit=Limit("api", rate=1, per=86400))
-    app.client.enqueue_many(map(record.task, range(3)))
-    burst(app)
-    _, ran = recorder(later := new_app(), limit=None)
-    advance(60)
-    burst(later)
-    assert sorted(ran) == [1, 2]
-
-
 def test_a_grant_whose_reply_is_lost_counts_once(new_app, server):
     with Proxy(server.port) as proxy:
         record, ran = recorder(

@@ -34,6 +34,27 @@ class Member(NamedTuple):
     id: bytes
     digest: str
     task: Task
+    retried: int
+    max_retry: int
+
+
+class Hold(NamedTuple):
+    """How a group has fared since its last aggregate."""
+
+    failures: int
+    crashes: int
+    suspect: bytes | None
+    """The member that a worker was trying alone when it died."""
+
+
+class Setback(NamedTuple):
+    """A member leaves its group for `delay` milliseconds, or with none, for the archive."""
+
+    id: bytes
+    error: str
+    delay: int | None = None
+    at_fault: bool = False
+    unreadable: bool = False
 
 
 def _step(store: Store, queue: str, step: str, blobs: Sequence[bytes] = (), **request: Any) -> Steps[Any]:
@@ -111,18 +132,22 @@ class Group:
     def _step(self, step: str, blobs: Sequence[bytes] = (), **request: Any) -> Steps[Any]:
         return _step(self._store, self.queue, step, blobs, group=self.name, worker=self._worker, **request)
 
-    def hold(self, grace_period: float, max_delay: float | None, max_size: int) -> Steps[float | None]:
-        """0 if the group is ready and now this worker's, None if it is empty, or else seconds to wait."""
-        wait = yield from self._step(
+    def hold(self, grace_period: float, max_delay: float | None, max_size: int) -> Steps[Hold | float | None]:
+        """A Hold if the group is ready and now this worker's, None if it is empty, or seconds to wait."""
+        wait, *held = yield from self._step(
             "hold",
             grace_period=milliseconds(grace_period),
             max_delay=max_delay and milliseconds(max_delay),
             max_size=max_size,
         )
-        return None if wait < 0 else wait / 1000
+        return Hold(*held) if held else None if wait < 0 else wait / 1000
 
     def renew(self) -> Steps[None]:
         yield from self._step("renew")
+
+    def suspect(self, id: bytes) -> Steps[None]:
+        """Note which member is being tried alone. An empty id clears them all."""
+        yield from self._step("suspect", [id])
 
     def give_up(self, *, failed: bool) -> Steps[None]:
         yield from self._step("give_up", failed=failed)
@@ -148,7 +173,7 @@ class Group:
                 return sorted(seen, key=seen.__getitem__)
 
     def read(self, ids: Sequence[bytes], most_bytes: int) -> Steps[tuple[int, list[Member], list[bytes]]]:
-        """How many of `ids` it got through, the members among them, and those archived as unreadable."""
+        """How many of `ids` it got through, the members among them, and the ids of the unreadable."""
         count, found = yield from self._step("read", ids, most_bytes=most_bytes)
         members, unreadable = [], []
         for id, stored in found:
@@ -156,10 +181,12 @@ class Group:
                 unreadable.append(id)
             else:
                 digest = sha1(stored, usedforsecurity=False).hexdigest()
-                members.append(Member(id, digest, messages.task_of(message)))
-        if unreadable:
-            yield from self._step("set_aside", unreadable)
+                members.append(Member(id, digest, messages.task_of(message), message.retried, message.retry))
         return count, members, unreadable
+
+    def set_back(self, setbacks: Sequence[Setback]) -> Steps[list[tuple[bytes, bytes]]]:
+        """Returns the id and message of each that it archived."""
+        return self._step("set_back", [each.id for each in setbacks], rows=[each[1:] for each in setbacks])
 
     def finish(self, members: Sequence[Member], aggregate: Entry) -> Steps[tuple[bool, Verdict | None]]:
         """Whether the swap was made, and if it was the aggregate that was refused, why."""

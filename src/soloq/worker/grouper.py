@@ -9,20 +9,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import monotonic
 
-import msgspec
-
-from soloq import values
 from soloq.app import App
 from soloq.app.groups import Aggregator
-from soloq.client import conflict_error
-from soloq.errors import StoreError, UsageError
-from soloq.options import DEFAULTS
+from soloq.errors import StoreError
 from soloq.store import groups
-from soloq.store.enqueue import Entry, entry_for, new_id
-from soloq.store.groups import Group, Member
-from soloq.task import Task
+from soloq.store.enqueue import new_id
+from soloq.store.groups import Group, Hold
 from soloq.worker.background import Health, wait_for_event
-from soloq.worker.calling import call
+from soloq.worker.delivery import Delivery, OnArchived
 
 log = logging.getLogger("soloq.worker")
 
@@ -30,18 +24,23 @@ _LOOK_EVERY = 1.0
 # With very many groups it looks less often, so that looking takes at most this share of the time.
 _LOOKING_SHARE = 0.05
 _AT_ONCE = 4
-_RENEW_EVERY = 5.0
-_TIMEOUT = 120
 
 _Work = tuple[Group, Aggregator]
 
 
 class Grouper:
-    def __init__(self, app: App, queues: Callable[[], Sequence[str]], health: Health) -> None:
+    def __init__(
+        self,
+        app: App,
+        queues: Callable[[], Sequence[str]],
+        health: Health,
+        on_archived: OnArchived = lambda *_: None,
+    ) -> None:
         self._app = app
         self._store = app.client.store
         self._queues = queues
         self._health = health
+        self._on_archived = on_archived
         self._id = new_id()
         self._kick = asyncio.Event()
         self._look_at = 0.0
@@ -141,14 +140,13 @@ class Grouper:
 
     async def _drain(self, group: Group, aggregator: Aggregator) -> float | None:
         """Deliver batches, and give way to other groups after a while. Returns when to look at it again."""
-        arun, size = self._store.arun, aggregator.max_size
-        order: list[bytes] = []
+        arun, delivery = self._store.arun, Delivery(self._app, group, aggregator, self._on_archived)
+        terms = aggregator.grace_period, aggregator.max_delay, aggregator.max_size
         until = monotonic() + _LOOK_EVERY
-        while (wait := await arun(group.hold(aggregator.grace_period, aggregator.max_delay, size))) == 0:
+        while isinstance(hold := await arun(group.hold(*terms)), Hold):
             try:
-                if len(order) < size:
-                    order = await arun(group.first_arrivals(size))
-                order = await self._deliver(group, aggregator, order)
+                delivered = await delivery.next_batch(hold)
+                self._delivered += delivered
             except asyncio.CancelledError:
                 with suppress(StoreError, TimeoutError):
                     await asyncio.wait_for(arun(group.give_up(failed=False)), 1)
@@ -162,47 +160,4 @@ class Grouper:
             if self._ready and monotonic() > until:
                 await arun(group.give_up(failed=False))
                 return 0
-        return wait
-
-    async def _deliver(self, group: Group, aggregator: Aggregator, order: list[bytes]) -> list[bytes]:
-        """Deliver the first of `order`. Returns the rest, or nothing if it has proved out of date."""
-        arun, ids = self._store.arun, order[: aggregator.max_size]
-        # Half, so that an aggregate that joins the payloads is within the limit.
-        count, members, unreadable = await arun(group.read(ids, self._app.client.max_payload // 2))
-        for id in unreadable:
-            log.error("task %r of group %r is archived: its message is unreadable", id, group.name)
-        if not members or len(members) < count:
-            return []
-        task, entry = await self._aggregate(group, aggregator, members)
-        done, verdict = await arun(group.finish(members, entry))
-        if verdict is not None:
-            raise conflict_error(task.type, group.queue, verdict)
-        self._delivered += done
-        return order[count:] if done else []
-
-    async def _aggregate(
-        self, group: Group, aggregator: Aggregator, members: list[Member]
-    ) -> tuple[Task, Entry]:
-        renewing = asyncio.create_task(self._keep_holding(group))
-        try:
-            task = await call(aggregator.function, group.name, [m.task for m in members], timeout=_TIMEOUT)
-        finally:
-            renewing.cancel()
-        if not isinstance(task, Task):
-            raise UsageError(f"an aggregator must return a Task, not {values.brief(task)}")
-        options = self._app.client._checked(task, {}).options
-        if options.queue not in (group.queue, DEFAULTS.queue, self._app.defaults.queue):
-            raise UsageError(
-                f"the aggregate names the queue {options.queue!r}, but it can only take its members' place "
-                f"in {group.queue!r}: drop its queue=, or enqueue the members there"
-            )
-        if options.group == group.name:
-            raise UsageError("the aggregate would join the group that it came from: give it group=None")
-        task = task.with_options(msgspec.structs.replace(options, queue=group.queue))
-        return task, entry_for(self._store, task)
-
-    async def _keep_holding(self, group: Group) -> None:
-        while True:
-            await asyncio.sleep(_RENEW_EVERY)
-            with suppress(StoreError):
-                await self._store.arun(group.renew())
+        return hold

@@ -14,26 +14,35 @@ from soloq.app.middleware import CallNext
 from soloq.errors import Snooze, StoreError
 from soloq.store import STEP, Store, limits
 from soloq.store.messages import deadline_of
+from soloq.store.waiters import LONGEST_WAIT
 from soloq.task import Task
 from soloq.worker.attempt import Attempt
 from soloq.worker.background import Background, Health
+from soloq.worker.waiters import Waiters
 
-# A waiting task is woken in its turn. In case it is not, as when a deploy drops the limit, it asks again
-# after a second for each place in line, within these bounds.
-_ASK_AGAIN_AFTER = 60, 3600
+# A waiting task is woken in its turn. In case it is not, it asks again after a second for each place in
+# line, within these bounds.
+_ASK_AGAIN_AFTER = 60, LONGEST_WAIT
 _SHORTEST_REST = 0.005
 _REST_IN_OUTAGE = 1.0
 
 
 class Limiter:
     def __init__(
-        self, store: Store, limit: Limit, worker_id: str, health: Health, background: Background
+        self,
+        store: Store,
+        limit: Limit,
+        worker_id: str,
+        health: Health,
+        background: Background,
+        waiters: Waiters,
     ) -> None:
         self._store = store
         self._terms = limits.Terms(limit.name, limit.concurrent, limit.rate, limit.per)
         self._worker_id = worker_id
         self._health = health
         self._background = background
+        self._waiters = waiters
         self._loop = asyncio.get_running_loop()
         self._asks: dict[str, asyncio.Future[int | None]] = {}
         self._returns: list[str] = []
@@ -54,6 +63,7 @@ class Limiter:
             if place is None:
                 raise Snooze(_REST_IN_OUTAGE)
             if place:
+                self._waiters.turned_back(attempt.queue, attempt.type, self._terms.name)
                 raise AtLimit(_fallback(attempt, place))
             return await call_next(task)
         finally:

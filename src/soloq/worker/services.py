@@ -1,10 +1,11 @@
-"""What a worker does besides running tasks: schedules, groups and limits. Unused, each costs nothing."""
+"""What a worker does besides running tasks: schedules, groups and limits. Tasks that use none pay nothing."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
 from functools import partial
+from time import monotonic, time
 from typing import Protocol
 
 from soloq.app import App
@@ -13,11 +14,14 @@ from soloq.app.middleware import AsyncMiddleware
 from soloq.app.routes import Route
 from soloq.errors import StoreError
 from soloq.store import upkeep
+from soloq.worker.attempt import Attempt, Claim, Surroundings
 from soloq.worker.background import Background, Health
+from soloq.worker.exchanger import Exchanger
 from soloq.worker.grouper import Grouper
 from soloq.worker.limiter import Limiter
 from soloq.worker.queues import Queues
 from soloq.worker.scheduler import Scheduler
+from soloq.worker.waiters import Waiters
 
 
 class _Plan(Protocol):
@@ -28,6 +32,8 @@ class _Engine(Protocol):
     app: App
     health: Health
     queues: Queues
+    exchanger: Exchanger
+    surroundings: Surroundings
 
     @property
     def plan(self) -> _Plan: ...
@@ -35,11 +41,13 @@ class _Engine(Protocol):
 
 class Services:
     def __init__(self, engine: _Engine) -> None:
+        self._engine = engine
         self._app = app = engine.app
         self._health = engine.health
         self._worker_id = engine.plan.id
         self._scheduler = Scheduler(app, engine.health)
-        self._grouper = Grouper(app, lambda: list(engine.queues.by_name), engine.health)
+        self._grouper = Grouper(app, lambda: list(engine.queues.by_name), engine.health, self._on_archived)
+        self._waiters = Waiters(app, lambda: list(engine.queues.by_name), engine.health)
         self._limiters: dict[str, Limiter] = {}
         self._crash: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
 
@@ -52,8 +60,15 @@ class Services:
     def _limiter(self, limit: Limit) -> Limiter:
         if limit.name not in self._limiters:
             store, background = self._app.client.store, Background(self._on_crash)
-            self._limiters[limit.name] = Limiter(store, limit, self._worker_id, self._health, background)
+            self._limiters[limit.name] = Limiter(
+                store, limit, self._worker_id, self._health, background, self._waiters
+            )
         return self._limiters[limit.name]
+
+    def _on_archived(self, queue: str, id: bytes, message: bytes, error: Exception) -> None:
+        attempt = Attempt(Claim(self._engine.surroundings, queue, time(), monotonic()), id, 0, message, None)
+        attempt.ended, attempt.error = True, error
+        self._engine.exchanger.on_archived(attempt)
 
     def _on_crash(self, error: BaseException) -> None:
         if not self._crash.done():
@@ -66,6 +81,7 @@ class Services:
         try:
             async with asyncio.TaskGroup() as parts:
                 parts.create_task(self._scheduler.serve())
+                parts.create_task(self._waiters.run())
                 if self._app.aggregators:
                     parts.create_task(self._grouper.run())
                 raise await asyncio.shield(self._crash)
@@ -77,6 +93,7 @@ class Services:
         """Do what is due now, once."""
         try:
             await self._scheduler.sweep()
+            await self._waiters.tend()
             if self._app.aggregators:
                 await self._grouper.sweep()
         except StoreError as error:
@@ -91,7 +108,7 @@ class Services:
 
     async def close(self) -> None:
         """Finish, once no task is running."""
-        await asyncio.gather(*(limiter.close() for limiter in self._limiters.values()))
+        await asyncio.gather(self._waiters.close(), *(limiter.close() for limiter in self._limiters.values()))
 
 
 async def enqueue_due(app: App, queues: Sequence[str] | None = None) -> int:

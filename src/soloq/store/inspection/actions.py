@@ -124,6 +124,7 @@ def on_state(
     group: str | None = None,
     type: str | None = None,
     progress: OnProgress | None = None,
+    **fields: Any,
 ) -> Steps[BulkResult]:
     """Tasks that are in the state throughout are all reached. Those that arrive meanwhile may be."""
     if state is TaskState.ACTIVE:
@@ -138,7 +139,7 @@ def on_state(
         key = store.queue_key(queue, state if group is None else f"g:{group}")
         sizes = {group: (yield from store.command("LLEN" if state is TaskState.PENDING else "ZCARD", key))}
     result, seen, total = BulkResult(), 0, sum(sizes.values())
-    common = request_for(store, action, state=state.value, type=type, token=secrets.token_hex(4))
+    common = request_for(store, action, state=state.value, type=type, token=secrets.token_hex(4), **fields)
     for request in (common | given(group=name) | part for name in sizes for part in _passes(action, state)):
         cursor: list[bytes] | None = []
         while cursor is not None:

@@ -1,8 +1,9 @@
 --#include lib/admit
+--#include lib/counters
 --#include lib/once
 -- The steps of aggregating. Members stay in their group until `finish`, which checks that each is still
 -- there and unchanged. So a crash loses nothing, and Go's aggregators may take the same members meanwhile.
--- `holding:<group>` only spares two workers the same work, and times the back-off after a failure.
+-- `holding:<group>` only spares two workers the same work, and counts failures and crashes.
 -- request: {step, group, worker, ...}.
 
 local HELD_FOR, LONGEST_BACK_OFF = 15000, 60000
@@ -79,13 +80,14 @@ local function write_hold(worker, lasts, failures)
   call('PEXPIRE', HOLD, whole(lasts + LONGEST_BACK_OFF))
 end
 
--- Returns 0 if the group is ready and now held by this worker, -1 if it is empty, or else how long to wait.
+-- Returns {0, failures, crashes, suspect} if the group is ready and now held by this worker, {-1} if it is
+-- empty, or else {how long to wait}.
 function steps.hold()
   local size = call('ZCARD', MEMBERS)
   local worker, ready_at, failures = read_hold()
   if size == 0 then
     call('DEL', HOLD)
-    return -1
+    return { -1 }
   end
   if worker == request.worker then ready_at = 0 end
   if size < request.max_size and ready_at <= now then
@@ -94,10 +96,16 @@ function steps.hold()
   end
   if ready_at > now then
     if worker == request.worker then write_hold('', 0, failures) end
-    return math.ceil(ready_at - now)
+    return { math.ceil(ready_at - now) }
   end
+  local abandoned = worker and worker ~= '' and worker ~= request.worker
   write_hold(request.worker, HELD_FOR, failures)
-  return 0
+  return { 0, failures, call('HINCRBY', HOLD, 'crashes', abandoned and 1 or 0), call('HGET', HOLD, 'suspect') }
+end
+
+function steps.suspect()
+  if read_hold() ~= request.worker then return end
+  if ARGV[2] == '' then call('HDEL', HOLD, 'suspect', 'crashes') else call('HSET', HOLD, 'suspect', ARGV[2]) end
 end
 
 function steps.renew()
@@ -109,6 +117,7 @@ function steps.give_up()
   local worker, _, failures = read_hold()
   if worker ~= request.worker then return end
   local rest = request.failed and math.min(1000 * 2 ^ failures, LONGEST_BACK_OFF) or 0
+  call('HDEL', HOLD, 'suspect')
   write_hold('', rest, failures + (request.failed and 1 or 0))
 end
 
@@ -137,18 +146,31 @@ function steps.read()
   return { #ARGV - 1, found }
 end
 
-function steps.set_aside()
-  for index = 2, #ARGV do
-    local task = load_task(ARGV[index])
+-- Takes the members at ARGV[2...] out of the group. request.rows has {error, delay, at fault, unreadable} for
+-- each. One that is retried joins again when it is due. Returns {id, message} for each that it archived.
+function steps.set_back()
+  local archived, charged = {}, 0
+  for index, row in ipairs(request.rows) do
+    local task, error, delay, at_fault, unreadable = load_task(ARGV[index + 1]), unpack(row, 1, 4)
     if task and task.state == 'aggregating' and unlist(task.id, task.state, group) then
       local hash = TASK .. task.id
-      call('HSET', hash, 'msg', set_aside(task.id, call('HGET', hash, 'msg') or ''))
-      note_error(task.id, 'the stored message is unreadable; it is kept in the field unreadable_msg')
-      archive(task)
+      if unreadable then call('HSET', hash, 'msg', set_aside(task.id, call('HGET', hash, 'msg') or '')) end
+      note_error(task.id, error, at_fault and delay)
+      if at_fault then charged = charged + 1 end
+      if delay then
+        place(task.id, now + delay, 'retry')
+      else
+        archive(task)
+        append(archived, { task.id, call('HGET', hash, 'msg') })
+      end
     end
   end
+  if charged > 0 then call('HDEL', HOLD, 'failures', 'crashes', 'suspect') end
+  add_to_counter('processed', charged)
+  add_to_counter('failed', charged)
   trim_archive()
   flush()
+  return archived
 end
 
 local function remove_members(ids)

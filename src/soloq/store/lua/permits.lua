@@ -59,7 +59,8 @@ local function take_back(permit)
   local key, _, attempt = parts(permit)
   touched[key] = true
   call('ZREM', CHECKS, permit)
-  return call('SREM', at(attempt == '' and 'invited' or 'held', key), permit) == 1
+  if attempt ~= '' then return call('SREM', at('held', key), permit) == 1 end
+  return call('SREM', at('invited', key), permit) + call('SREM', at('late', key), permit) > 0
 end
 
 local function grant(key, index)
@@ -75,7 +76,7 @@ end
 local function ask(index)
   local key, queue, _, id = parts(request.asks[index])
   local invitation, turns, line = invitation_for(key, queue, id), at('turns', key), line_of(key, queue)
-  local had_turn = take_back(invitation) or call('SREM', at('late', key), invitation) == 1
+  local had_turn = take_back(invitation)
   if had_turn then call('ZADD', turns, 'XX', 'LT', next_ticket(), queue) end
   if (had_turn or call('EXISTS', turns) == 0) and room(key) > 0 then return grant(key, index) end
   call('ZADD', line, 'NX', (had_turn and '-' or '') .. next_ticket(), id)

@@ -1,7 +1,8 @@
 --#include inspect/actions
 --#include lib/once
 -- One step of an action on every task of a state. request: {action, state, group, type, parked (only those that
--- wait for a key), unparked (only the others), token (of the whole action)}. ARGV[2] is the last cursor.
+-- wait for a key), unparked (only the others), limited_within (only those that wait for a limit, and are due in so
+-- many seconds), token (of the whole action)}. ARGV[2] is the last cursor.
 -- Returns {the cursor or false at the end, looked at, done, then {id, reason...} for each that was refused}.
 --
 -- Tasks come and go between steps, so the cursor holds no bare position: `anchor` is the last task that was
@@ -16,8 +17,9 @@ local reply = { false, 0, 0 }
 local function visit(id, take_out)
   reply[2] = reply[2] + 1
   spend(0.2)
-  if request.type and not has_type(id, request.type) then return true end
   local hash = TASK .. id
+  if request.limited_within and tonumber(try('HGET', hash, 'limited')) ~= due_of(id, state) then return true end
+  if request.type and not has_type(id, request.type) then return true end
   local exists = try('HEXISTS', hash, 'msg')
   if exists == 1 then call('HSETNX', hash, 'state', state) end
   local task = exists and load_task(id)
@@ -78,7 +80,8 @@ local function step_through_list(cursor)
 end
 
 local function step_through_set(cursor)
-  cursor.last = cursor.last or call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]
+  cursor.last = cursor.last or (request.limited_within and now_s + request.limited_within + 1)
+    or call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]
   cursor.score = cursor.score or (request.parked and PARKED_SCORE or '-inf')
   local anchored = cursor.anchor and call('ZSCORE', key, cursor.anchor) == cursor.score
   local start = anchored and call('ZRANK', key, cursor.anchor) + 1 or call('ZCOUNT', key, '-inf', '(' .. cursor.score)
