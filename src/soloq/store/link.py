@@ -72,6 +72,8 @@ class Link:
                         refusal = reply
                         break
                 if refusal is not None:
+                    # The rest of the pipeline may have run.
+                    unsure = unsure or type(replies[-1]) is not Refusal
                     cause = _EXPLAINED.get(refusal.code) or f"{refusal.code} {refusal.text}"
                 elif type(replies[-1]) is Refusal:
                     if replies[-1].code != "NOSCRIPT" or source is None:
