@@ -1,5 +1,7 @@
 """Django insists that tasks stand at the top of a module."""
 
+import asyncio
+
 from django.tasks import task
 
 from soloq import Unique
@@ -16,6 +18,16 @@ def echo(first, second=2, /, third=3, *rest, marker=NOT_JSON, **named):
 @task(queue_name="mail")
 async def double(n):
     return 2 * n
+
+
+@task
+async def hang():
+    await asyncio.Event().wait()
+
+
+@task(takes_context=True)
+def own_queue(context):
+    return context.task_result.task.queue_name
 
 
 @task(takes_context=True)

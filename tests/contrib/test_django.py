@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from soloq import DuplicateTaskError, HandlerNotFoundError, Task, Unique, UsageError
+from soloq import DuplicateTaskError, HandlerNotFoundError, Task, TaskTimeoutError, Unique, UsageError, Worker
 from soloq.testing import isolated
 
 if sys.version_info < (3, 12):
@@ -21,7 +21,7 @@ if sys.version_info < (3, 12):
 import django
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
-from django.db import transaction
+from django.db import connection, transaction
 from django.tasks import TaskResultStatus, default_task_backend, signals, task_backends
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
 from django.test import override_settings
@@ -117,6 +117,63 @@ def test_a_task_that_never_got_to_record_its_end_still_shows_why_it_failed(tasks
     assert (result.status, result.errors[0].traceback) == (TaskResultStatus.FAILED, "soloq: task cancelled")
 
 
+def test_receivers_of_an_async_tasks_signals_may_be_async_or_use_the_database(tasks, q):
+    heard = []
+
+    def with_query(task_result, **_):
+        connection.ensure_connection()
+        heard.append(("def", task_result.status))
+
+    async def awaiting(task_result, **_):
+        heard.append(("async", task_result.status))
+
+    for signal in signals.task_started, signals.task_finished:
+        signal.connect(with_query)
+        signal.connect(awaiting)
+    tasks.double.enqueue(1)
+    q.drain()
+    assert heard == [(kind, status) for status in ("RUNNING", "SUCCESSFUL") for kind in ("def", "async")]
+
+
+def test_timeouts_are_listed_as_errors_and_the_last_is_signalled(tasks, q):
+    heard = []
+
+    def receiver(task_result, **_):
+        heard.append((task_result.status, type(sys.exception())))
+
+    signals.task_finished.connect(receiver)
+    result = with_options(timeout=0.05, max_retry=1)(tasks.hang).enqueue()
+    for _ in range(2):
+        Worker(get_app(), burst=True).run()
+        q.advance(3600)
+    result.refresh()
+    assert heard == [("FAILED", TaskTimeoutError)]
+    assert ["TaskTimeoutError" in error.traceback for error in result.errors] == [True, True]
+
+
+def test_a_tasks_context_has_the_queue_that_it_was_sent_to(tasks, q):
+    result = tasks.own_queue.using(queue_name="mail").enqueue()
+    q.drain()
+    result.refresh()
+    assert result.return_value == "mail"
+
+
+def test_a_django_task_runs_on_a_schedule(tasks, q):
+    schedule = get_app().schedule("0 3 * * *", tasks.own_queue.using(queue_name="mail"))
+    q.advance(86400, schedules=True)
+    get_app().unschedule(schedule)
+    (call,) = q.enqueued(tasks.own_queue)
+    q.drain()
+    result = tasks.own_queue.get_result(call.info.id)
+    assert (result.return_value, result.enqueued_at) == ("mail", call.info.scheduled_for)
+
+
+def test_the_test_kit_lists_the_calls_of_a_django_task(tasks, q):
+    tasks.double.enqueue(1)
+    tasks.reindex.enqueue(7)
+    assert [call.arguments for call in q.enqueued(tasks.reindex)] == [{"user_id": 7, "reason": "edit"}]
+
+
 def test_uniqueness_sees_through_the_spelling_of_a_call(tasks, q):
     first = tasks.reindex.enqueue(7)
     with pytest.raises(DuplicateTaskError):
@@ -204,12 +261,14 @@ def test_the_example_site_runs_under_manage_py_with_a_fresh_connection_for_each_
     site = shutil.copytree(Path(__file__).parents[2] / "examples" / "django_site", tmp_path / "site")
     with open(site / "notes" / "tasks.py", "a") as tasks_file:
         tasks_file.write(CONNECTIONS)
+    with open(site / "mysite" / "settings.py", "a") as settings_file:
+        settings_file.write("DEBUG = True\n")
 
     def manage(*words):
         command = [sys.executable, site / "manage.py", *words]
         run = subprocess.run(command, cwd=tmp_path, env=os.environ | {"SOLOQ_URL": url}, capture_output=True)
         assert run.returncode == 0, run.stderr.decode()
-        return run.stdout.decode()
+        return (run.stderr if "worker" in words else run.stdout).decode()
 
     def shell(code):
         return manage(
@@ -222,7 +281,8 @@ def test_the_example_site_runs_under_manage_py_with_a_fresh_connection_for_each_
         "print(*[t.enqueue().id for t in (use_database, use_database, count_notes)])"
     )
     assert "search" in manage("soloq", "stats")
-    manage("soloq", "worker", "--burst", "--concurrency", "1", "--settings", "mysite.settings")
+    log = manage("soloq", "worker", "--burst", "-c", "1", "--settings", "mysite.settings")
+    assert log.count("count_notes state=SUCCESSFUL") == 1
     words, first, second, notes = shell(
         f"results = map(count_notes.get_backend().get_result, {ids});"
         "print(Note.objects.get().words, *[result.return_value for result in results])"

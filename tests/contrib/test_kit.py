@@ -14,6 +14,7 @@ from soloq import (
     Client,
     DuplicateTaskError,
     HandlerNotFoundError,
+    Schedule,
     Snooze,
     Task,
     Unique,
@@ -177,26 +178,57 @@ def test_the_lifespan_runs_around_a_drain_unless_a_state_is_given(url):
     assert events == ["real", "closed", "stand-in"]
 
 
-def test_schedules_and_groups_follow_the_moved_clock(app, q):
+def test_groups_follow_the_moved_clock(app, q):
     ran = []
     app.handler("*")(lambda task: ran.append((task.type, task.payload)))
-    app.schedule("@every 1h", Task("tick"))
     app.aggregator(grace_period=10)(
         lambda group, tasks: Task("digest", b"".join(task.payload for task in tasks))
     )
     for letter in b"a", b"b":
         app.client.enqueue(Task("line", letter), group="news")
 
+    assert q.drain() == 0
     q.advance(3600)
     q.drain()
 
-    assert sorted(ran) == [("digest", b"ab"), ("tick", b"")]
+    assert ran == [("digest", b"ab")]
 
 
-def test_the_fixture_isolates_the_app_that_the_configuration_names(tmp_path):
-    (tmp_path / "pytest.ini").write_text("[pytest]\nsoloq_app = jobs:app\npythonpath = .\n")
+def test_schedules_tick_only_when_asked_to_and_then_every_time(app, q):
+    app.schedule("0 3 * * *", Task("nightly"))
+    app.schedule_provider(lambda: [Schedule("@every 8h", Task("shift"))])
+    q.advance(86400)
+    assert q.drain() == 0
+
+    q.advance(2 * 86400, schedules=True)
+
+    assert [call.info.scheduled_for.hour for call in q.enqueued("nightly")] == [3, 3]
+    assert len(q.enqueued("shift")) == 6
+    with pytest.raises(UsageError, match="advance by less"):
+        q.advance(10 * 365 * 86400, schedules=True)
+
+
+def test_a_task_is_due_after_exactly_its_delay(app, q):
+    app.handler("*")(lambda task: None)
+    for schedules in [False, True] * 5:
+        app.client.enqueue(Task("t"), delay=30)
+        q.advance(30, schedules=schedules)
+        assert q.drain() == 1
+
+
+def test_isolation_restores_its_own_variable_and_no_other(app, monkeypatch):
+    monkeypatch.setenv("SOLOQ_URL", "redis://real.invalid")
+    with isolated(app):
+        monkeypatch.setenv("OTHER", "kept")
+    assert (os.environ["SOLOQ_URL"], os.environ["OTHER"]) == ("redis://real.invalid", "kept")
+
+
+@pytest.mark.parametrize("name", ["app", "get_app"])
+def test_the_fixture_isolates_the_app_that_the_configuration_names(tmp_path, name):
+    (tmp_path / "pytest.ini").write_text(f"[pytest]\nsoloq_app = jobs:{name}\npythonpath = .\n")
     (tmp_path / "jobs.py").write_text(
         "import soloq\napp = soloq.App()\n@app.task(unique=True)\ndef reindex(n: int): ...\n"
+        "def get_app(): return app\n"
     )
     (tmp_path / "test_jobs.py").write_text(
         "import pytest\nfrom jobs import reindex\n"

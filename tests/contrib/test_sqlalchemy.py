@@ -158,3 +158,16 @@ def test_an_async_session(engine, ship, shipped):
 
     asyncio.run(main())
     assert shipped() == [2]
+
+
+def test_the_inner_session_of_an_async_one_does_not_block_the_loop(engine, app, ship, shipped, monkeypatch):
+    monkeypatch.setattr(type(app.client), "enqueue_many", lambda *_: pytest.fail("a blocking call"))
+
+    async def main():
+        async_engine = create_async_engine(engine.url.set(drivername="sqlite+aiosqlite"))
+        async with AsyncSession(async_engine) as session, session.begin():
+            await session.run_sync(enqueue_on_commit, ship, 1)
+        await async_engine.dispose()
+
+    asyncio.run(main())
+    assert shipped() == [1]

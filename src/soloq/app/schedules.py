@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from soloq import values
 from soloq.app import cron
 from soloq.app.function import Enqueuer
+from soloq.app.targets import without_arguments
 from soloq.errors import UsageError
 from soloq.task import Task
 from soloq.values import Duration
@@ -46,7 +47,7 @@ class Schedule:
         if prefixed not in (None, self.tz):
             raise UsageError(f"the schedule {spec!r} names one zone and tz= another: give one")
         cron.parse(self.spec, self.tz or UTC)
-        self.task = task = checked_task(task.task() if isinstance(task, Enqueuer) else task)
+        self.task = task = checked_task(without_arguments(task))
         self.grace = max(values.seconds("grace", grace), _LEAST_GRACE)
         if name is None:
             facts = f"{task.type}\n{task.options.queue}\n{self.spec}\n{self.tz}\n".encode() + task.payload

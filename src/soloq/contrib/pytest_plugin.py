@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from inspect import isfunction
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addini("soloq_app", "the App that the fixture soloq_queue isolates, as package.module:name")
+    parser.addini("soloq_app", "package.module:name of the App that soloq_queue isolates, or of its getter")
 
 
 @pytest.fixture
@@ -27,7 +28,8 @@ def soloq_app(pytestconfig: pytest.Config) -> App:
             "or define a fixture soloq_app that returns it",
             pytrace=False,
         )
-    app: App = resolve_name(target)
+    found = resolve_name(target)
+    app: App = found() if isfunction(found) else found
     return app
 
 

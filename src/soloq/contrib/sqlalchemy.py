@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, ParamSpec, TypeAlias, Unpack, overload
 
 from sqlalchemy import event
@@ -44,7 +45,7 @@ def enqueue_on_commit(session: AnySession, target: Any, /, *args: Any, **kwargs:
             f"enqueue_on_commit takes a Session or an AsyncSession first, not {values.brief(session)}"
         )
     if __name__ not in inner.info:
-        inner.info[__name__] = _Outbox(inner, is_async=inner is not session)
+        inner.info[__name__] = _Outbox(inner)
     transaction = _innermost(inner) or inner.begin()
     inner.info[__name__].waiting.setdefault(transaction, []).append(deferred)
 
@@ -53,12 +54,17 @@ def _innermost(session: Session) -> SessionTransaction | None:
     return session.get_nested_transaction() or session.get_transaction()
 
 
+def _is_async(session: Session) -> bool:
+    """Whether an AsyncSession drives it. ORM events and `run_sync` hand out only the inner session."""
+    async_half = sys.modules.get("sqlalchemy.ext.asyncio")
+    return async_half is not None and async_half.async_session(session) is not None
+
+
 class _Outbox:
     """One session's tasks, by the transaction or savepoint that they stand or fall with."""
 
-    def __init__(self, session: Session, *, is_async: bool) -> None:
+    def __init__(self, session: Session) -> None:
         self.waiting: dict[SessionTransaction, list[Deferred]] = {}
-        self._is_async = is_async
         self._committed: SessionTransaction | None = None
         event.listen(session, "after_commit", self._on_commit)
         # Sending waits for this event, since the session is usable again by then, whatever Redis does.
@@ -76,7 +82,7 @@ class _Outbox:
             return
         with after_the_commit():
             for client, tasks in by_client(deferred):
-                if self._is_async:
+                if _is_async(session):
                     await_only(client.aenqueue_many(tasks))
                 else:
                     client.enqueue_many(tasks)

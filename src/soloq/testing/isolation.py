@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 from soloq import values
 from soloq.app import App
@@ -30,6 +29,18 @@ def _server_url() -> str:
 
 
 @contextmanager
+def _in_environment(url: str) -> Iterator[None]:
+    before = os.environ.get("SOLOQ_URL")
+    os.environ["SOLOQ_URL"] = url
+    try:
+        yield
+    finally:
+        os.environ.pop("SOLOQ_URL", None)
+        if before is not None:
+            os.environ["SOLOQ_URL"] = before
+
+
+@contextmanager
 def isolated(app: App, *, state: Any = RUN_LIFESPAN) -> Iterator[IsolatedQueue]:
     """Within the block the app uses an empty private store, which needs a Redis or Valkey server on PATH.
 
@@ -40,7 +51,7 @@ def isolated(app: App, *, state: Any = RUN_LIFESPAN) -> Iterator[IsolatedQueue]:
         raise UsageError(f"isolated needs an App, not {values.brief(app)}")
     url = f"{_server_url()}?prefix=test-{secrets.token_hex(8)}"
     store = app.client.store
-    with store.redirected(url), patch.dict(os.environ, SOLOQ_URL=url):
+    with store.redirected(url), _in_environment(url):
         try:
             yield IsolatedQueue(app, state)
         finally:

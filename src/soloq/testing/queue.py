@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
@@ -18,17 +18,20 @@ from soloq.app.context import CURRENT
 from soloq.app.function import Enqueuer
 from soloq.app.lifespan import entered
 from soloq.app.middleware import Offload
+from soloq.app.targets import type_of
 from soloq.errors import TaskCancelledError, UsageError
 from soloq.info import TaskInfo, TaskState
 from soloq.inspector import Inspector
 from soloq.store import time_travel, upkeep
 from soloq.store.exchange import exchange
 from soloq.testing.inline import run_inline
+from soloq.testing.ticks import advance_through_ticks
 from soloq.values import Duration
 from soloq.worker.attempt import Attempt, Surroundings, attempts_of
+from soloq.worker.background import Health
 from soloq.worker.dispatch import Dispatch
 from soloq.worker.endings import conclude, refusal_to_start
-from soloq.worker.services import enqueue_due
+from soloq.worker.grouper import Grouper
 
 RUN_LIFESPAN: Any = object()
 
@@ -42,7 +45,7 @@ class Call:
 
     arguments: Any
     """A task function's, by name and with defaults filled in. Otherwise the payload as JSON, or as bytes."""
-    info: TaskInfo
+    info: TaskInfo = field(repr=False)
 
 
 class IsolatedQueue:
@@ -51,11 +54,9 @@ class IsolatedQueue:
         self._store = app.client.store
         self._state = state
 
-    def enqueued(self, function: Enqueuer[..., Any] | str | None = None) -> list[Call]:
-        """The waiting calls of a task function, of a raw type, or of everything. Pending ones come first."""
-        if not isinstance(function, Enqueuer | str | None):
-            raise UsageError(f"enqueued takes a task function or a type, not {values.brief(function)}")
-        type = function.name if isinstance(function, Enqueuer) else function
+    def enqueued(self, function: object = None) -> list[Call]:
+        """The waiting calls of a task function, a Django task, a type, or all. Pending ones come first."""
+        type = None if function is None else type_of(function)
         read: Callable[[bytes], Mapping[str, Any] | bytes]
         read = function.definition.read_arguments if isinstance(function, Enqueuer) else _json_or_bytes
         return [Call(read(info.payload), info) for info in self._waiting() if type in (None, info.type)]
@@ -67,14 +68,20 @@ class IsolatedQueue:
             for group in [each.group for each in inspector.groups(queue)] if is_grouped else [None]:
                 yield from inspector.iter_tasks(queue, state, group=group)
 
-    def advance(self, by: Duration) -> None:
-        """Move the store's clock: delays, back-off, locks, retention and schedules all follow it."""
-        seconds = values.seconds("advance", by)
-        if self.app.schedules.by_name or self.app.schedules.providers:
-            # A schedule owes no tick from before the store first saw it. The caller may be inside a loop.
+    def advance(self, by: Duration, *, schedules: bool = False) -> None:
+        """Move the store's clock: delays, back-off, locks, retention and groups all follow it.
+
+        With `schedules`, each tick on the way is enqueued. Otherwise none is, so that what a test
+        finds does not depend on the time of day.
+        """
+        # Due times are rounded up to a millisecond.
+        seconds = values.seconds("advance", by) + 0.001
+        if schedules:
+            # The caller may be inside a loop.
             with ThreadPoolExecutor(1) as thread:
-                thread.submit(asyncio.run, enqueue_due(self.app, ())).result()
-        self._store.run(time_travel.advance(self._store, seconds))
+                thread.submit(asyncio.run, advance_through_ticks(self.app, seconds)).result()
+        else:
+            self._store.run(time_travel.advance(self._store, seconds))
         for queue in self._queues():
             self._store.run(upkeep.do_chores(self._store, queue, out_of_turn=True))
 
@@ -119,7 +126,11 @@ class IsolatedQueue:
     async def _next(self, surroundings: Surroundings) -> Attempt | None:
         if attempt := self._claim(surroundings):
             return attempt
-        return self._claim(surroundings) if await enqueue_due(self.app, self._queues()) else None
+        if self.app.aggregators:
+            queues = self._queues()
+            if await Grouper(self.app, lambda: queues, Health()).sweep():
+                return self._claim(surroundings)
+        return None
 
     def _claim(self, surroundings: Surroundings) -> Attempt | None:
         store = self._store

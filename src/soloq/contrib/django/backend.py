@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -19,9 +18,10 @@ from django.utils import timezone
 
 from soloq import values
 from soloq.app import App
-from soloq.contrib.django import running
-from soloq.contrib.django.calls import TYPE_PREFIX, find_task, signature_of
+from soloq.app.targets import type_of, without_arguments
+from soloq.contrib.django.calls import TYPE_PREFIX, find_task, signature_of, undated
 from soloq.contrib.django.results import Record, stored_result, task_result
+from soloq.contrib.django.running import Runner
 from soloq.errors import UsageError
 from soloq.handle import TaskHandle
 from soloq.info import Outcome
@@ -62,18 +62,20 @@ class Backend(BaseTaskBackend):
         for option in self.options.keys() - known:
             raise UsageError(f"unknown option {option!r}. {values.spelling_hint(option, known)}")
         app = App(**self.options)
-        app.handler(TYPE_PREFIX + "*")(partial(running.run, type(self), app.client))
+        runner = Runner(type(self), self.alias, app.client)
+        app.handler(TYPE_PREFIX + "*")(runner.run)
+        app.on_archive(runner.on_archive)
         _apps.append((self.alias, self.options, app))
         return app
 
     def validate_task(self, task: DjangoTask) -> None:
         super().validate_task(task)
         # Known by name, a coroutine runs on the worker's event loop and needs no thread.
-        name = TYPE_PREFIX + task.module_path
+        name = type_of(task)
         if inspect.iscoroutinefunction(task.func):
             with _making_app:
                 if name not in self.app.routes.patterns():
-                    self.app.handler(name)(partial(running.arun, type(self), self.app.client))
+                    self.app.handler(name)(Runner(type(self), self.alias, self.app.client).arun)
 
     def prepare(self, task: DjangoTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Task:
         self.validate_task(task)
@@ -118,6 +120,11 @@ def get_backend(alias: str) -> Backend:
     if not isinstance(backend, Backend):
         raise ImproperlyConfigured(f"set TASKS[{alias!r}]['BACKEND'] to 'soloq.contrib.django.Backend'")
     return backend
+
+
+@without_arguments.register(DjangoTask)
+def _for_a_schedule(task: DjangoTask) -> Task:
+    return undated(get_backend(task.backend).prepare(task, (), {}))
 
 
 def get_app(alias: str = DEFAULT_TASK_BACKEND_ALIAS) -> App:

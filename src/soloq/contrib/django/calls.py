@@ -18,6 +18,7 @@ from django.utils.module_loading import import_string
 
 from soloq import encoding, values
 from soloq.app.arguments import UnfitPayloadError
+from soloq.app.targets import type_of
 from soloq.errors import HandlerNotFoundError, PayloadError, UsageError
 from soloq.options import DEFAULTS, Options, TaskOptions
 from soloq.task import Task, trusted_task
@@ -53,6 +54,11 @@ def with_options(**options: Unpack[TaskOptions]) -> Callable[[DjangoTask], Djang
     return apply
 
 
+@type_of.register(DjangoTask)
+def _type_of_django_task(task: DjangoTask) -> str:
+    return f"{TYPE_PREFIX}{task.module_path}"
+
+
 def find_task(type: str) -> DjangoTask:
     try:
         task = import_string(type.removeprefix(TYPE_PREFIX))
@@ -73,6 +79,12 @@ class Spelling(msgspec.Struct):
 
 def spelling_of(headers: Mapping[str, str]) -> Spelling:
     return msgspec.json.decode(headers.get(_HEADER, "{}"), type=Spelling)
+
+
+def undated(task: Task) -> Task:
+    """For a schedule, which enqueues one call again and again."""
+    spelling = msgspec.structs.replace(spelling_of(task.headers), enqueued_at=None)
+    return task.using(headers={**task.headers, _HEADER: msgspec.json.encode(spelling).decode()})
 
 
 class Signature:

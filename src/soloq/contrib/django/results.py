@@ -61,7 +61,7 @@ def task_result(
         task=task,
         id=id,
         status=status,
-        enqueued_at=spelling.enqueued_at,
+        enqueued_at=spelling.enqueued_at or _local(getattr(stored, "scheduled_for", None)),
         started_at=record.started_at,
         finished_at=_local(record.finished_at) if finished else None,
         last_attempted_at=record.last_attempted_at,
@@ -75,10 +75,15 @@ def task_result(
     return result
 
 
+def unrecorded_error(info: TaskInfo) -> tuple[str, str]:
+    """A crash, a timeout or a cancel gives an attempt no chance to record its end."""
+    reason = "\n".join(filter(None, [info.last_error, info.traceback]))
+    return class_path(SoloqError), reason or "archived by hand"
+
+
 def stored_result(task: DjangoTask, info: TaskInfo) -> TaskResult:
     record = record_of(info)
-    if info.state is TaskState.ARCHIVED and not record.errors:
-        # A crash, a timeout or a cancel gave the task no chance to record its end.
-        record.errors = [(class_path(SoloqError), info.traceback or info.last_error or "archived by hand")]
+    if info.state is TaskState.ARCHIVED and record.finished_at is None:
+        record.errors.append(unrecorded_error(info))
         record.finished_at = info.last_failed_at
     return task_result(task, info.id, info, _STATUSES.get(info.state, TaskResultStatus.READY), record)

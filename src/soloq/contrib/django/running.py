@@ -5,81 +5,141 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from traceback import format_exception
 from typing import Any
 
+from asgiref.sync import sync_to_async
+from django.tasks import Task as DjangoTask
 from django.tasks import TaskContext, TaskResult, TaskResultStatus
+from django.tasks.exceptions import InvalidTask
 from django.tasks.signals import task_finished, task_started
 from django.utils import timezone
 from django.utils.json import normalize_json
 
+from soloq.app.arguments import UnfitPayloadError
 from soloq.app.context import current
 from soloq.client import Client
-from soloq.contrib.django.calls import find_task
-from soloq.contrib.django.results import Record, class_path, record_of, task_result
-from soloq.errors import RevokeTask, SkipRetry, Snooze
+from soloq.contrib.django.calls import TYPE_PREFIX, find_task
+from soloq.contrib.django.results import (
+    Record,
+    class_path,
+    record_of,
+    stored_result,
+    task_result,
+    unrecorded_error,
+)
+from soloq.errors import HandlerNotFoundError, RevokeTask, Snooze, TaskNotFoundError
+from soloq.info import TaskInfo
 from soloq.task import Task
 
 _LONGEST_TRACEBACK = 16000
 _MOST_ERRORS = 30
 
 
-def run(sender: type, client: Client, task: Task) -> Record:
-    attempt = current()
-    earlier = record_of(client.handle(attempt.id, attempt.queue).info()) if attempt.retried else Record()
-    with _Run(sender, task, earlier).running() as run:
-        run.returned(run.django_task.call(*run.args, **run.kwargs))
-    return run.record
+@dataclass(frozen=True)
+class Runner:
+    """The handlers and the archive hook of one backend."""
 
+    sender: type
+    alias: str
+    client: Client
 
-async def arun(sender: type, client: Client, task: Task) -> Record:
-    attempt = current()
-    earlier = (
-        record_of(await client.handle(attempt.id, attempt.queue).ainfo()) if attempt.retried else Record()
-    )
-    with _Run(sender, task, earlier).running() as run:
-        run.returned(await run.django_task.acall(*run.args, **run.kwargs))
-    return run.record
+    def run(self, task: Task) -> Record:
+        run = self._start(task)
+        with run.recording():
+            run.returned(run.django_task.call(*run.args, **run.kwargs))
+        self._succeed(run)
+        return run.record
+
+    async def arun(self, task: Task) -> Record:
+        # Receivers of Django's signals may use the database, which they cannot on the event loop.
+        run: _Run = await sync_to_async(self._start)(task)
+        with run.recording():
+            run.returned(await run.django_task.acall(*run.args, **run.kwargs))
+        await sync_to_async(self._succeed)(run)
+        return run.record
+
+    def on_archive(self, task: Task, error: BaseException) -> None:
+        """A task has failed once it is archived: after a crash, a timeout or a cancel too."""
+        if not task.type.startswith(TYPE_PREFIX):
+            return
+        # There is no TaskResult for a task that this code cannot read, or whose record is gone.
+        with suppress(HandlerNotFoundError, UnfitPayloadError, TaskNotFoundError):
+            result = stored_result(self._find(task), self._info())
+            trace = error.__traceback__
+            try:
+                raise error
+            except BaseException:
+                # Django's own receiver logs the exception that is being handled.
+                error.__traceback__ = trace
+                task_finished.send_robust(self.sender, task_result=result)
+
+    def _info(self) -> TaskInfo:
+        return self.client.handle(current().id, current().queue).info()
+
+    def _earlier(self) -> Record:
+        info = self._info()
+        record = record_of(info)
+        if len(record.errors) < min(info.retried, _MOST_ERRORS) and record.finished_at is None:
+            record.errors.append(unrecorded_error(info))
+        return record
+
+    def _find(self, task: Task) -> DjangoTask:
+        found, queue = find_task(task.type), current().queue
+        if (found.backend, found.queue_name) == (self.alias, queue):
+            return found
+        try:
+            return found.using(backend=self.alias, queue_name=queue)
+        except InvalidTask:
+            # The queue has left QUEUES, and its last tasks must still run.
+            return found
+
+    def _start(self, task: Task) -> _Run:
+        attempt = current()
+        run = _Run(self._find(task), task, self._earlier() if attempt.retried else Record())
+        attempt.write_result(run.record)
+        task_started.send_robust(self.sender, task_result=run.started)
+        return run
+
+    def _succeed(self, run: _Run) -> None:
+        if not current().cancelled:
+            task_finished.send_robust(self.sender, task_result=run.result(TaskResultStatus.SUCCESSFUL))
 
 
 class _Run:
-    def __init__(self, sender: type, task: Task, record: Record) -> None:
-        self._sender = sender
+    def __init__(self, django_task: DjangoTask, task: Task, record: Record) -> None:
         self._task = task
-        self.django_task = find_task(task.type)
+        self.django_task = django_task
         self.record = record
         record.last_attempted_at = timezone.now()
         record.started_at = record.started_at or record.last_attempted_at
+        record.finished_at = None
         record.worker_ids.append(f"{socket.gethostname()}:{os.getpid()}")
-        self._started = self._result(TaskResultStatus.RUNNING)
-        context = [TaskContext(task_result=self._started)] * self.django_task.takes_context
-        self.args, self.kwargs = [*context, *self._started.args], self._started.kwargs
+        self.started = self.result(TaskResultStatus.RUNNING)
+        context = [TaskContext(task_result=self.started)] * django_task.takes_context
+        self.args, self.kwargs = [*context, *self.started.args], self.started.kwargs
 
-    def _result(self, status: TaskResultStatus) -> TaskResult:
+    def result(self, status: TaskResultStatus) -> TaskResult:
         return task_result(self.django_task, current().id, self._task, status, self.record)
 
     def returned(self, value: Any) -> None:
         self.record.return_value = normalize_json(value)
 
     @contextmanager
-    def running(self) -> Iterator[_Run]:
+    def recording(self) -> Iterator[None]:
         attempt, record = current(), self.record
-        attempt.write_result(record)
-        task_started.send_robust(self._sender, task_result=self._started)
         try:
-            yield self
+            yield
         except (Snooze, RevokeTask):
             raise
         except BaseException as error:
-            trace = "".join(format_exception(error))[-_LONGEST_TRACEBACK:].encode(errors="replace").decode()
-            record.errors = [*record.errors, (class_path(type(error)), trace)][-_MOST_ERRORS:]
-            record.finished_at = timezone.now()
-            attempt.write_result(record)
-            put_back = attempt.stopping and attempt.cancelled
-            if not put_back and (attempt.retried >= attempt.max_retry or isinstance(error, SkipRetry)):
-                task_finished.send_robust(self._sender, task_result=self._result(TaskResultStatus.FAILED))
+            # For an attempt that was told to stop, the store has the true reason.
+            if not attempt.cancelled:
+                trace = "".join(format_exception(error))[-_LONGEST_TRACEBACK:].encode(errors="replace")
+                record.errors = [*record.errors, (class_path(type(error)), trace.decode())][-_MOST_ERRORS:]
+                record.finished_at = timezone.now()
+                attempt.write_result(record)
             raise
         record.finished_at = timezone.now()
-        if not attempt.cancelled:
-            task_finished.send_robust(self._sender, task_result=self._result(TaskResultStatus.SUCCESSFUL))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import django
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.apps import apps
+from django.conf import settings
 from django.db import close_old_connections, connections, reset_queries
 from django.tasks import DEFAULT_TASK_BACKEND_ALIAS
 from django.utils.module_loading import autodiscover_modules
@@ -19,6 +21,11 @@ from soloq.task import Task
 
 if not apps.ready:
     django.setup()
+
+if "django" not in settings.LOGGING.get("loggers", {}):
+    # Under DEBUG, Django's default console would repeat each record that the worker's own log shows.
+    _logger = logging.getLogger("django")
+    _logger.handlers = [handler for handler in _logger.handlers if handler.name != "console"]
 
 app = get_app(os.environ.get("SOLOQ_DJANGO_BACKEND", DEFAULT_TASK_BACKEND_ALIAS))
 

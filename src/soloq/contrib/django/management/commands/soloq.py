@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from functools import partial
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
@@ -27,18 +28,14 @@ class Command(BaseCommand):
             parser.add_argument(option)
         late, words = parser.parse_known_args(options["words"])
         backend = get_backend(late.backend or options["backend"])
-        if words[:1] == ["worker"]:
-            words = _worker_words(backend, words[1:])
-        else:
-            os.environ["SOLOQ_URL"] = backend.app.client.store.url()
-        main(words, prog_name="manage.py soloq")
+        os.environ["SOLOQ_DJANGO_BACKEND"] = backend.alias
+        os.environ["SOLOQ_URL"] = backend.app.client.store.url()
+        worker = {"target": "soloq.contrib.django.worker:app", "queues": partial(_queues, backend)}
+        main(words, prog_name="manage.py soloq", default_map={"worker": worker})
 
 
-def _worker_words(backend: Backend, options: list[str]) -> list[str]:
-    os.environ["SOLOQ_DJANGO_BACKEND"] = backend.alias
-    if not any(option.startswith(("--queue", "-q")) for option in options):
-        from soloq.contrib.django.worker import app
+def _queues(backend: Backend) -> list[str]:
+    from soloq.contrib.django.worker import app
 
-        # An empty QUEUES lets Django use any name.
-        options += [f"--queue={queue}" for queue in sorted({*app.queues(), *(backend.queues or ["*"])})]
-    return ["worker", "soloq.contrib.django.worker:app", *options]
+    # An empty QUEUES lets Django use any name.
+    return sorted({*app.queues(), *(backend.queues or ["*"])})
