@@ -190,3 +190,19 @@ def test_stored_text_cannot_send_control_codes_to_the_terminal(soloq, go, client
     for result in shown:
         assert "[bold]" in result.output and result.output.replace("\n", "").isprintable(), result.output
     assert soloq.json("task inspect", evil)["payload"] == evil
+
+
+def test_stats_names_the_queues_whose_tasks_wait_for_a_worker(soloq, client):
+    for queue in "low", "paused":
+        client.enqueue(Task("t"), queue=queue)
+    client.enqueue(Task("t"), queue="later", delay=60)
+    soloq("queue pause paused")
+    assert "no worker serves: low\n" in soloq("stats").stdout
+
+
+@pytest.mark.parametrize("command", ["list", "runall"])
+def test_the_default_queues_tasks_do_not_pass_for_all(soloq, client, command):
+    client.enqueue(Task("t"))
+    client.enqueue(Task("t"), queue="low", delay=60)
+    assert "--queue: low\n" in soloq(f"task {command} -s scheduled").stderr
+    assert "low" not in soloq(f"task {command} -s scheduled -q default").stderr

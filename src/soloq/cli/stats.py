@@ -36,6 +36,8 @@ def stats(inspector: Inspector, as_json: bool) -> None:
         rows.append(["(all)", *total.values(), ""])
     output.print_table(["queue", *_COUNTS, "latency"], rows, NO_QUEUES)
     click.echo("\nProcessed and failed are today's attempts (UTC)." if rows else "")
+    if unserved := _unserved(inspector, infos):
+        output.say(f"Tasks wait, and no worker serves: {display.one_line(', '.join(unserved))}")
     for address, facts in nodes.items():
         memory = display.byte_size(float(facts.get("used_memory", 0)))
         if limit := float(facts.get("maxmemory", 0)):
@@ -50,6 +52,11 @@ def stats(inspector: Inspector, as_json: bool) -> None:
 def _row(info: QueueInfo) -> list[object]:
     name = f"{info.queue} (paused)" if info.paused else info.queue
     return [name, *(getattr(info, count) for count in _COUNTS), display.duration(info.latency)]
+
+
+def _unserved(inspector: Inspector, infos: list[QueueInfo]) -> list[str]:
+    served = {queue for server in inspector.servers() for queue in server.queues}
+    return [info.queue for info in infos if info.pending and not info.paused and info.queue not in served]
 
 
 def _nodes(inspector: Inspector) -> dict[str, dict[str, str]]:

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from soloq import display
 from soloq.cli import frame, output, task_views
@@ -109,6 +110,17 @@ def list_tasks(
     )
     if more:
         output.say(f"There are more: --page {page + 1}, or --size 0 for all.", err=True)
+    _mention_other_queues(inspector, queue, state)
+
+
+def _mention_other_queues(inspector: Inspector, queue: str, state: str) -> None:
+    """With no --queue, the default queue's tasks could pass for all that there are."""
+    if click.get_current_context().get_parameter_source("queue") is not ParameterSource.DEFAULT:
+        return
+    others = [info.queue for info in inspector.stats() if info.queue != queue and info.count(state)]
+    if others:
+        names = display.one_line(", ".join(others))
+        output.say(f"Other queues have {state} tasks too. Name one with --queue: {names}", err=True)
 
 
 @task.command()
@@ -180,6 +192,8 @@ def _add_commands(action: Action, summary: str) -> None:
             frame.confirm(question, yes)
         with output.progress_bar(action.title()) as progress:
             result = inspector.apply_all(action, queue, state, progress=progress, **filters)
+        if not as_json:
+            _mention_other_queues(inspector, queue, state)
         _report(_DONE[action], result, as_json, _ERRORS_SHOWN)
 
 
