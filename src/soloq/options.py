@@ -59,7 +59,8 @@ class Options(msgspec.Struct, frozen=True, gc=False):
         changes = {}
         for option, value in given.items():
             if option not in _CHECKS:
-                raise UsageError(f"unknown option {option!r}. {values.spelling_hint(option, _CHECKS)}")
+                hint = _SPELT_OTHERWISE.get(option) or values.spelling_hint(option, _CHECKS)
+                raise UsageError(f"unknown option {option!r}. {hint}")
             changes[option] = getattr(DEFAULTS, option) if value is None else _CHECKS[option](value)
         if given.get("delay") is not None:
             if given.get("at") is not None:
@@ -79,6 +80,15 @@ class Options(msgspec.Struct, frozen=True, gc=False):
 
 DEFAULTS = Options()
 _WHOLE_PAYLOAD = Unique()
+_SPELT_OTHERWISE = {
+    "countdown": "Use delay=.",
+    "eta": "Use at=.",
+    "expires": "Use deadline=.",
+    "time_limit": "Use timeout=.",
+    "bind": "A handler reads its task from soloq.current().",
+    "priority": "Use queues, and give them weights in the worker.",
+    **dict.fromkeys(["retry_delay", "limit"], "Workers apply it: give it to @app.task or @app.handler."),
+}
 
 
 def _unique(value: object) -> Unique | float | None:
@@ -86,6 +96,8 @@ def _unique(value: object) -> Unique | float | None:
         return value
     if isinstance(value, bool):
         return _WHOLE_PAYLOAD if value else None
+    if isinstance(value, str):
+        raise UsageError(f"unique= takes True, a duration or a policy such as Unique.latest(), not {value!r}")
     if callable(value):
         raise UsageError("unique= got a function: call the policy, as in Unique.latest() or Unique(key=...)")
     return values.seconds("unique", value, positive=True)

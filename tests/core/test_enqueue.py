@@ -193,7 +193,8 @@ def test_a_long_stream_is_sent_in_order_as_it_is_read(client, redis, source):
     def tasks():
         for number in range(1201):
             yield Task("t", b"%d" % number)
-        assert redis.llen("asynq:{default}:pending") == 1000
+        # The second step may still be in flight.
+        assert redis.llen("asynq:{default}:pending") in (500, 1000)
 
     async def async_tasks():
         for task in tasks():

@@ -20,6 +20,11 @@ class Unprintable(Exception):
         raise RuntimeError
 
 
+class Proxying(Exception):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
 class Falsy(Exception):
     def __len__(self):
         return 0
@@ -66,6 +71,7 @@ def test_any_error_is_an_ordinary_failure(app, client, kind, with_middleware):
 
     errors = [asyncio.CancelledError(), TimeoutError(), SystemExit(3), KeyboardInterrupt(), GeneratorExit()]
     errors += [StopIteration(), ValueError("x" * 10**7), OSError("\udcff"), Unprintable(), Falsy()]
+    errors += [Proxying(), SyntaxError("x", ("f", "no number", None, 5))]
     for number, error in enumerate(errors):
         handle(app, kind, str(number), raising(error))
     handles = client.enqueue_many(Task(str(number)) for number in range(len(errors)))

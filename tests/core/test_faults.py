@@ -7,6 +7,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from soloq import Client, DuplicateTaskError, Task
+from soloq.store import leases
+from soloq.store.exchange import Ending, exchange
 from soloq.store.script import Script
 from soloq.store.session import Sender
 from tests.core.running import counters, logged, reaches
@@ -198,3 +200,13 @@ def test_prefixes_keep_stores_apart(url, redis):
     for prefix in "a", "b":
         assert Client(url, prefix=prefix).enqueue(Task("t"), unique=60, task_id="x").outcome == "created"
     assert {key[:2] for key in redis.scan_iter()} == {b"a:", b"b:"}
+
+
+def test_an_ending_that_never_reached_redis_can_be_carried_out_as_a_verdict(client, hand):
+    store, task = client.store, client.enqueue(Task("t"))
+    (attempt,) = hand.claim()
+    attempt.result, attempt.ending = b"partial", Ending("archive", error="failed")
+    next(exchange(store, "default", "hand", [attempt], 0))
+    store.run(leases.by_owner(store, "default", "hand", ends=True, verdicts={attempt.raw_id: attempt.ending}))
+    store.run(leases.recover(store, "default"))
+    assert task.info().state == "archived"

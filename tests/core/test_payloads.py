@@ -277,3 +277,12 @@ def test_a_type_checker_sees_parameters_and_results(tmp_path):
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", usage]
     checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
+
+
+def test_a_tasks_arguments_can_be_read_back_and_a_stray_option_is_pointed_out(app):
+    @app.task
+    def tag(labels: frozenset[str], depth: int = 1) -> None: ...
+
+    assert tag.arguments(tag.task(frozenset("ab"))) == {"labels": frozenset("ab"), "depth": 1}
+    with pytest.raises(PayloadError, match=r"using\(delay="):
+        tag.enqueue(frozenset(), delay=3)

@@ -201,7 +201,7 @@ class App:
     ) -> Schedule:
         """Enqueue `task` once for each tick, however many workers run. For the arguments, see `Schedule`."""
         schedule = Schedule(spec, task, name=name, tz=tz, grace=grace)
-        self.client._checked(schedule.task, {})
+        self.client.check(schedule.task)
         return self.schedules.add(schedule)
 
     def unschedule(self, schedule: Schedule | str) -> None:

@@ -13,6 +13,7 @@ from msgspec.structs import asdict, astuple
 from soloq import encoding, values
 from soloq.app import fidelity
 from soloq.errors import HandlerNotFoundError, PayloadError, UsageError
+from soloq.options import TaskOptions
 
 _Parameter = inspect.Parameter
 # Values of these types have one spelling, and no fields of their own.
@@ -90,7 +91,9 @@ class Arguments:
             given = self._struct(*args, **kwargs)
         except TypeError as error:
             signature = inspect.signature(self._function)
-            raise PayloadError(f"the arguments do not fit {self._name}{signature}: {error}") from None
+            options = (kwargs.keys() & TaskOptions.__optional_keys__) - signature.parameters.keys()
+            hint = f". Options go first: .using({min(options)}=...).enqueue()" if options else ""
+            raise PayloadError(f"the arguments do not fit {self._name}{signature}: {error}{hint}") from None
         try:
             payload = encoding.encode(given)
             back = self._decode(payload)

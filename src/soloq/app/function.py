@@ -93,6 +93,10 @@ class Enqueuer(Generic[P, R]):
     def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, TaskHandle[R]]:
         return self.definition.client.aenqueue(self.task(*args, **kwargs))
 
+    def arguments(self, task: Task) -> Mapping[str, Any]:
+        """One of its tasks' arguments, by name, as the function would get them: for aggregators and hooks."""
+        return self.definition.read_arguments(task.payload)
+
     def handle(self, task_id: str) -> TaskHandle[R]:
         """A handle to a call that was enqueued elsewhere."""
         definition, id = self.definition, values.name("task_id", task_id)

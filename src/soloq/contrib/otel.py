@@ -12,9 +12,10 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode, Tracer, TracerProvider
 from opentelemetry.util.types import AttributeValue
 
+from soloq.admission import Batch
 from soloq.app import App
 from soloq.app.context import current
-from soloq.client import Batch, Client
+from soloq.client import Client
 from soloq.errors import RevokeTask, Snooze
 from soloq.task import Task
 

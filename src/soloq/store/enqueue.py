@@ -14,7 +14,7 @@ from soloq.errors import StoreError
 from soloq.info import Outcome
 from soloq.options import Options
 from soloq.store import Store
-from soloq.store.messages import TaskMessage, message_template
+from soloq.store.messages import complete_message, message_template
 from soloq.store.script import Script
 from soloq.store.steps import Steps
 from soloq.task import Task
@@ -53,7 +53,7 @@ class Verdict(NamedTuple):
     frees_in: float | None
 
 
-class _Plan(NamedTuple):
+class _Plan(msgspec.Struct):
     options: Options
     template: bytes
     is_plain: bool
@@ -101,6 +101,8 @@ def _same_plan(planned: Options, options: Options) -> bool:
     return planned == options
 
 
+_LOT = 256
+_VARIANT = bytes.maketrans(b"0123456789abcdef", b"89ab" * 4)
 _spare_ids: list[str] = []
 os.register_at_fork(after_in_child=_spare_ids.clear)
 
@@ -111,14 +113,10 @@ def new_id() -> str:
         try:
             return _spare_ids.pop()
         except IndexError:
-            lot = bytearray(os.urandom(16 * 128))
-            lot[6::16] = bytes(byte & 0x0F | 0x40 for byte in lot[6::16])
-            lot[8::16] = bytes(byte & 0x3F | 0x80 for byte in lot[8::16])
-            text = lot.hex("-", 2)
-            _spare_ids.extend(
-                f"{text[i : i + 4]}{text[i + 5 : i + 29]}{text[i + 30 : i + 34]}{text[i + 35 : i + 39]}"
-                for i in range(0, len(text), 40)
-            )
+            lot = bytearray(os.urandom(37 * _LOT // 2).hex(), "ascii")
+            lot[8::37] = lot[13::37] = lot[18::37] = lot[23::37] = b"-" * _LOT
+            lot[14::37], lot[19::37], lot[36::37] = b"4" * _LOT, lot[19::37].translate(_VARIANT), b" " * _LOT
+            _spare_ids.extend(lot.decode().split())
 
 
 def entry_for(store: Store, task: Task) -> Entry:
@@ -127,19 +125,18 @@ def entry_for(store: Store, task: Task) -> Entry:
     if plan is None or (plan.options is not options and not _same_plan(plan.options, options)):
         plan = _make_plan(task.type, options)
     id = options.task_id or new_id()
-    message = TaskMessage(payload=task.payload, id=id)
     if plan.is_plain:
-        return id, id, plan.template + message.SerializeToString()
-    name = label = None
+        return id, id, complete_message(plan.template, task.payload, id)
+    name = label = lock = None
     if options.unique:
         name, label = task.unique_key()
         label = label[:LONGEST_LABEL] or None
         if plan.takes_lock:
-            message.unique_key = store.queue_key(options.queue, "unique:" + name)
+            lock = store.queue_key(options.queue, "unique:" + name)
     newcomer = Newcomer(id, name, plan.rule, label, plan.lock_for, plan.delay, plan.at, options.group)
     if options.task_id:
         newcomer.chosen, newcomer.reuse, newcomer.type = True, options.reuse_id, task.type
-    return id, newcomer, plan.template + message.SerializeToString()
+    return id, newcomer, complete_message(plan.template, task.payload, id, lock)
 
 
 def read_verdict(outcome: bytes, id: bytes, state: bytes | None, frees_in: int) -> Verdict:

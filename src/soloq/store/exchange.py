@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
@@ -16,7 +16,7 @@ _EXCHANGE = Script("exchange")
 
 
 class Ending(msgspec.Struct, omit_defaults=True, gc=False):
-    """How an attempt ended: see lua/lib/settle.lua. `delay` is in milliseconds."""
+    """How an attempt ended: see lua/lib/endings.lua. `delay` is in milliseconds."""
 
     kind: Literal[
         "complete", "revoke", "cancel", "retry", "archive", "snooze", "requeue", "unhandled", "unreadable",
@@ -46,6 +46,16 @@ class Finished(Held, Protocol):
     result: bytes | None
 
 
+class _Request(msgspec.Struct, gc=False):
+    worker: str
+    wanted: int
+    waits: bool
+    tokens: list[float]
+    endings: dict[int, Ending]
+    names: dict[int, str]
+    locks: dict[int, str]
+
+
 class Exchanged(NamedTuple):
     now_ms: int
     more: int
@@ -58,6 +68,7 @@ class Exchanged(NamedTuple):
     ids: list[bytes]
     messages: list[bytes]
     keys: list[bytes | None]
+    """It ends with the last task that has one."""
     pending_since: list[bytes | None]
     """In nanoseconds, and only if asked for."""
     ghosts: list[bytes]
@@ -90,20 +101,20 @@ def exchange(
 ) -> Steps[Exchanged]:
     """At most STEP of each. With `wait`, Redis first waits that long for a task to claim."""
     blobs = [attempt.raw_id for attempt in finished]
-    rows: list[tuple[Any, ...]] = []
-    for attempt in finished:
-        ending = attempt.ending
-        if ending is not None:
+    request = _Request(
+        worker, wanted, with_pending_since, [attempt.token for attempt in finished], {}, {}, {}
+    )
+    for index, attempt in enumerate(finished, 1):
+        if (ending := attempt.ending) is not None:
             if attempt.result is not None:
                 blobs.append(attempt.result)
-                ending.result = len(blobs) + 1
-            rows.append((attempt.token, None, None, ending))
+                ending = msgspec.structs.replace(ending, result=len(blobs) + 1)
+            request.endings[index] = ending
         elif attempt.key is not None:
-            rows.append((attempt.token, None, attempt.key.decode()))
-        else:
-            rows.append((attempt.token, attempt.lock))
+            request.names[index] = attempt.key.decode()
+        elif attempt.lock is not None:
+            request.locks[index] = attempt.lock
     base = store.queue_key(queue)
-    request = {"worker": worker, "rows": rows, "wanted": wanted, "waits": with_pending_since}
     first = [_wait_for_pending(base, wait)] if wait else ()
     replies = yield from store.call_after(first, _EXCHANGE, base, request, blobs, sender=sender, blocks=wait)
     return Exchanged._make((*replies[-1], type(replies[0]) is Refusal))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import UTC, datetime
+from functools import lru_cache
 from math import ceil
 from typing import Any
 
@@ -94,6 +95,22 @@ def message_template(type: str, options: Options) -> bytes:
     for header, text in headers.items():
         message.headers.add(key=header, value=text)
     return message.SerializeToString()  # type: ignore[no-any-return]
+
+
+@lru_cache(4096)
+def _varint(size: int) -> bytes:
+    return bytes((size,)) if size < 128 else bytes((size & 127 | 128,)) + _varint(size >> 7)
+
+
+def complete_message(template: bytes, payload: bytes, id: str, lock: str | None = None) -> bytes:
+    """The template with fields 2, 3 and 10. Joining bytes is much quicker than building a message."""
+    raw_id = id.encode()
+    head = (template, b"\x12", _varint(len(payload)), payload) if payload else (template,)
+    message = b"".join((*head, b"\x1a", _varint(len(raw_id)), raw_id))
+    if lock is None:
+        return message
+    raw_lock = lock.encode()
+    return b"".join((message, b"\x52", _varint(len(raw_lock)), raw_lock))
 
 
 def read_message(stored: bytes | None) -> Any:

@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import copy
 import threading
+from collections.abc import Awaitable
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -162,7 +163,8 @@ class LoopSharing:
         self._lanes: dict[tuple[asyncio.AbstractEventLoop, str], _Lane[_Answer]] = {}
         self._senders: set[asyncio.Task[None]] = set()
 
-    async def enqueue(self, queue: str, entry: Entry) -> Verdict | None:
+    def enqueue(self, queue: str, entry: Entry) -> Awaitable[Verdict | None]:
+        """Await it at once."""
         loop = asyncio.get_running_loop()
         lane = self._lanes.get((loop, queue))
         if lane is not None and monotonic() - lane.sent_at <= _JOINABLE_FOR:
@@ -170,7 +172,10 @@ class LoopSharing:
             lane.backlog.append((entry, answer))
             if lane.calls < 2:
                 self._add_sender(loop, queue, lane)
-            return await answer  # type: ignore[no-any-return]
+            return answer
+        return self._send_alone(loop, queue, entry)
+
+    async def _send_alone(self, loop: asyncio.AbstractEventLoop, queue: str, entry: Entry) -> Verdict | None:
         lane = self._lanes[loop, queue] = _Lane()
         try:
             return (await self._store.arun(enqueue(self._store, queue, [entry])))[0]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import Enum
+from itertools import zip_longest
 from math import isfinite
 from time import monotonic
 from typing import Any
@@ -189,7 +190,7 @@ def attempts_of(exchanged: Exchanged, queue: str, surroundings: Surroundings) ->
     token = float(exchanged.token)
     attempts = [
         Attempt(claim, id, token, stored, key)
-        for id, stored, key in zip(exchanged.ids, exchanged.messages, exchanged.keys, strict=True)
+        for id, stored, key in zip_longest(exchanged.ids, exchanged.messages, exchanged.keys)
     ]
     for attempt, since in zip(attempts, exchanged.pending_since, strict=False):
         if since and since.isdigit():

@@ -12,18 +12,17 @@ from typing import NamedTuple, TypeAlias
 import msgspec
 
 from soloq import values
+from soloq.admission import conflict_error
 from soloq.app import App
 from soloq.app.arguments import UnfitPayloadError
 from soloq.app.groups import Aggregator
-from soloq.client import conflict_error
 from soloq.errors import LeaseExpiredError, StoreError, UsageError
 from soloq.options import DEFAULTS
 from soloq.store.enqueue import Entry, entry_for, milliseconds
 from soloq.store.groups import Group, Hold, Member, Setback
 from soloq.task import Task
 from soloq.worker.calling import call
-from soloq.worker.endings import _summary as summary_of
-from soloq.worker.endings import asynq_back_off
+from soloq.worker.endings import asynq_back_off, summary_of
 
 log = logging.getLogger("soloq.worker")
 
@@ -154,7 +153,8 @@ class Delivery:
         task = await call(self._aggregator.function, group.name, tasks, timeout=_TIMEOUT)
         if not isinstance(task, Task):
             raise UsageError(f"an aggregator must return a Task, not {values.brief(task)}")
-        options = self._app.client._checked(task, {}).options
+        self._app.client.check(task)
+        options = task.options
         if options.queue not in (group.queue, DEFAULTS.queue, self._app.defaults.queue):
             raise UsageError(
                 f"the aggregate names the queue {options.queue!r}, but it can only take its members' place "

@@ -108,7 +108,7 @@ def _after_error(app: App, attempt: Attempt, error: BaseException) -> Ending:
         return _failure(attempt, "unreadable", error)
     if isinstance(error, HandlerNotFoundError):
         attempt.error = error
-        return Ending("unhandled", delay=random.randint(5000, 15000), error=_summary(error))
+        return Ending("unhandled", delay=random.randint(5000, 15000), error=summary_of(error))
     if isinstance(error, UnfitPayloadError) or _find(error, SkipRetry):
         return _failure(attempt, "archive", error)
     return _retry_or_archive(app, attempt, error)
@@ -139,7 +139,7 @@ def _retry_or_archive(app: App, attempt: Attempt, error: BaseException) -> Endin
 
 def _failure(attempt: Attempt, kind: Any, error: BaseException) -> Ending:
     attempt.error = error
-    return Ending(kind, error=_summary(error), traceback=_traceback(error))
+    return Ending(kind, error=summary_of(error), traceback=_traceback(error))
 
 
 def _traceback(error: BaseException) -> str | None:
@@ -149,10 +149,15 @@ def _traceback(error: BaseException) -> str | None:
         frames = frames.tb_next
     if frames is None and error.__context__ is None:
         return None
-    return _shortened("".join(traceback.format_exception(type(error), error, frames)), _LONGEST_TRACEBACK)
+    try:
+        lines = traceback.format_exception(type(error), error, frames)
+    except Exception:
+        # Formatting reads the error's attributes, which may raise.
+        lines = [*traceback.format_tb(frames), summary_of(error)]
+    return _shortened("".join(lines), _LONGEST_TRACEBACK)
 
 
-def _summary(error: BaseException) -> str:
+def summary_of(error: BaseException) -> str:
     try:
         text = str(error)
     except Exception:

@@ -145,8 +145,9 @@ class Exchanger:
                 self.changed.set()
 
     async def _send(self, turn: Turn, wanted: int, wait: float = 0) -> Exchanged:
+        clock = self._store.session.clock
         while True:
-            sent_at = monotonic()
+            sent_at, offset = monotonic(), clock.offset_us
             exchanged = await self._store.arun(
                 exchange(
                     self._store,
@@ -159,7 +160,7 @@ class Exchanger:
                     with_pending_since=self.with_pending_since,
                 )
             )
-            if not exchanged.ids or monotonic() - sent_at < _STALE_AFTER:
+            if not exchanged.ids or (monotonic() - sent_at < _STALE_AFTER and offset == clock.offset_us):
                 return exchanged
             wanted, wait = 0, 0
 

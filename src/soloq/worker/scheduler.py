@@ -13,9 +13,9 @@ from time import monotonic
 from typing import Any
 
 from soloq import values
+from soloq.admission import conflict_error, handle_for
 from soloq.app import App
 from soloq.app.schedules import Provider, checked_task
-from soloq.client import conflict_error
 from soloq.errors import StoreError, UsageError
 from soloq.handle import TaskHandle
 from soloq.info import Outcome
@@ -198,7 +198,7 @@ class Scheduler:
                 log.info("schedule %r skips a tick, as task %r stands in the way", bid.name, taken.verdict.id)
                 outcomes.append((slot, None, conflict_error(task.type, slot.queue, taken.verdict)))
             else:
-                handle = self._app.client._handle(task, bid.entry, taken.verdict)
+                handle = handle_for(self._store, task, bid.entry, taken.verdict)
                 history.append(Enqueued(bid.name, handle.id, taken.enqueued, slot.next or 0))
                 outcomes.append((slot, handle, None))
         with suppress(StoreError):
@@ -211,7 +211,8 @@ class Scheduler:
         task = slot.schedule.task
         for hook in self._app.schedules.before_hooks:
             other = await call(hook, slot.schedule, task, _time(tick), timeout=_HOOK_TIMEOUT)
-            task = task if other is None else self._app.client._checked(checked_task(other), {})
+            if other is not None:
+                self._app.client.check(task := checked_task(other))
         if task.options.queue != slot.queue:
             raise UsageError(f"a hook cannot move a schedule's task out of its queue, {slot.queue!r}")
         return task

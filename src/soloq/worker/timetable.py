@@ -114,7 +114,7 @@ class Timetable:
             if not isinstance(schedule, Schedule):
                 raise UsageError(f"a provider must return Schedules, not {values.brief(schedule)}")
             schedule = schedule.in_zone(app.schedules.zone)
-            app.client._checked(schedule.task, {})
+            app.client.check(schedule.task)
             if any(source.get(schedule.name, schedule) != schedule for source in (found, *others)):
                 raise UsageError(f"two schedules are named {schedule.name!r}: give one another name=")
             found[schedule.name] = schedule

@@ -1,8 +1,27 @@
---#include lib/admit
 --#include lib/once
+--#include lib/pending
 -- request: {newcomers, the set of queues or nil on a cluster, queue}. A newcomer that is a bare id has no
 -- options. Their messages are ARGV[2...].
 -- Returns whether the caller must list the queue, then {index, outcome...} for each that was not created.
+
+-- A script defines its functions anew on every call, which is most of what a small call costs. Included
+-- here, admission costs plain tasks nothing.
+local function admit_all(newcomers, reply)
+--#include lib/admit
+
+  local names = {}
+  for index = 1, #newcomers do
+    if type(newcomers[index]) == 'table' then names[#names + 1] = newcomers[index].name end
+  end
+  if #names > 1 then look_ahead(names) end
+  for index = 1, #newcomers do
+    local newcomer = newcomers[index]
+    local outcome = admit(type(newcomer) == 'string' and { id = newcomer } or newcomer, ARGV[index + 1])
+    if outcome then append(reply, { index, unpack(outcome) }) end
+  end
+  flush()
+  save_tallies()
+end
 
 return once(function()
   local newcomers, registry = request[1], request[2]
@@ -14,15 +33,12 @@ return once(function()
     reply[1] = 1
   end
   for index = 1, #newcomers do
-    local newcomer = newcomers[index]
-    if type(newcomer) == 'string' then
-      make_pending(newcomer, 'msg', ARGV[index + 1])
-    else
-      local outcome = admit(newcomer, ARGV[index + 1])
-      if outcome then append(reply, { index, unpack(outcome) }) end
+    if type(newcomers[index]) ~= 'string' then
+      admit_all(newcomers, reply)
+      return reply
     end
   end
-  flush()
-  save_tallies()
+  for index = 1, #newcomers do make_pending(newcomers[index], 'msg', ARGV[index + 1]) end
+  flush_pending()
   return reply
 end)

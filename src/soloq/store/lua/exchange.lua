@@ -1,7 +1,7 @@
 --#include lib/claim
 --#include lib/once
 --#include lib/settle
--- Settles finished attempts, then claims tasks. request: {worker, rows (see settle), wanted, waits}.
+-- Settles finished attempts, then claims tasks. request: {worker, wanted, waits}, and the arguments of settle.
 
 local function reply(claims, lost, archived, paused)
   local more = paused == 0 and call('EXISTS', Q .. 'pending') or 0
@@ -16,7 +16,7 @@ if request.wanted > 0 then envelope[5] = math.max(envelope[5], 3600 * 1000) end
 
 ignore_maxmemory()
 return once(function()
-  local lost, archived = settle(request.worker, request.rows)
+  local lost, archived = settle(request.worker, request.tokens, request.endings, request.names, request.locks)
   local claims, paused = new_claims(), call('EXISTS', Q .. 'paused')
   if request.wanted > 0 and paused == 0 then claim(request.worker, request.wanted, claims) end
   return reply(claims, lost, archived, paused), { claims.token, claims.ids, lost, archived }

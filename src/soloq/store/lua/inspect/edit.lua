@@ -13,7 +13,7 @@ local function move_key(task, newcomer)
   if record or waits_for_key(task) then return nil, true end
   newcomer.lock_for = lock_left(task) or nil
   let_go({ id = task.id, name = task.name, lock = task.lock }, false)
-  take_key(newcomer, 0, nil, {})
+  take_key(newcomer, 0)
 end
 
 local function rename_key(task, newcomer, lock)

@@ -22,10 +22,28 @@ local function refusal(outcome, holder, frees_in)
   return { outcome, holder, call('HGET', TASK .. holder, 'state'), frees_in or -1 }
 end
 
+-- The names of keys that are known to be neither held, nor cooling, nor locked.
+local untouched = {}
+
+-- Spares examine_key three commands for each of many newcomers.
+local function look_ahead(names)
+  local count, keys, cooling = #names, {}, Q .. 'cooling:'
+  for index = 1, count do keys[index] = LOCKS .. names[index] end
+  for index = 1, count do keys[count + index] = cooling .. names[index] end
+  local records, strings = call('HMGET', Q .. 'keys', unpack(names)), call('MGET', unpack(keys))
+  for index = 1, count do
+    untouched[names[index]] = not (records[index] or strings[index] or strings[count + index])
+  end
+end
+
 -- Returns the refusal, if the key refuses the newcomer. Otherwise nil, then the record of a held key
 -- and its holder's state, or the record of a cooling key and no state. A lock held by `own_id` is no bar.
 local function examine_key(newcomer, own_id)
   local name, cooling = newcomer.name, nil
+  if untouched[name] then
+    untouched[name] = false
+    return
+  end
   if newcomer.rule then
     local record, state = holding(name)
     if record then
@@ -39,7 +57,7 @@ local function examine_key(newcomer, own_id)
     end
     if policy_of(newcomer.rule).name ~= 'unique' then return nil, cooling end
   end
-  local lock = Q .. 'unique:' .. name
+  local lock = LOCKS .. name
   local holder = call('GET', lock)
   if holder and holder ~= own_id then
     local frees_in = call('PTTL', lock)
@@ -95,25 +113,40 @@ local function glean()
   end
 end
 
-local function take_key(newcomer, due, cooling, fields)
+local moment = math.floor(now)
+
+-- Returns when the task is due, and the name of its lock if it has one.
+local function take_key(newcomer, due, cooling)
   local name, rule = newcomer.name, newcomer.rule
-  local lock = Q .. 'unique:' .. name
   if rule then
-    local moment = math.floor(now)
     local record = {
       policy = policy_of(rule), rule = rule, holder = newcomer.id, label = newcomer.label or '',
       since = moment, tail = 0, first = moment, rests = 0,
     }
     save_record(name, record)
-    due = math.max(due, cooling and cooling.rests or 0, newcomer.stored and 0 or debounced(record))
+    if cooling then due = math.max(due, cooling.rests) end
+    if record.policy.replaces and not newcomer.stored then due = math.max(due, debounced(record)) end
     if record.policy.name ~= 'unique' then return due end
+  end
+  local lock = LOCKS .. name
+  if rule then
     call('SET', lock, newcomer.id)
   elseif newcomer.lock_for then
     call('SET', lock, newcomer.id, 'PX', whole(math.ceil(newcomer.lock_for + math.max(0, due - now))))
   end
-  append(fields, 'unique_key')
-  append(fields, lock)
-  return due
+  return due, lock
+end
+
+local function with_field(field, value, ...)
+  if value then return field, value, ... end
+  return ...
+end
+
+local function fields_of(newcomer, msg, lock)
+  local rule = newcomer.rule
+  if not rule then return 'msg', msg, with_field('unique_key', lock) end
+  return 'msg', msg, 'key', newcomer.name, 'rule', rule,
+    with_field('label', newcomer.label, with_field('unique_key', lock))
 end
 
 -- Returns nothing if the task was created, and otherwise {outcome, the other's id, its state, when it frees}.
@@ -137,23 +170,19 @@ local function admit(newcomer, msg)
   end
 
   local due = newcomer.at or (newcomer.delay and now + newcomer.delay) or 0
-  local fields = newcomer.rule and { 'msg', msg, 'key', name, 'rule', newcomer.rule } or { 'msg', msg }
-  if newcomer.label then
-    append(fields, 'label')
-    append(fields, newcomer.label)
-  end
+  local lock
   if held then
-    record.first = math.floor(now)
+    record.first = moment
     join_line(name, record, id)
-    return park(id, math.max(due, debounced(record)), unpack(fields))
+    return park(id, math.max(due, debounced(record)), fields_of(newcomer, msg, lock))
   end
-  if name then due = take_key(newcomer, due, record, fields) end
+  if name then due, lock = take_key(newcomer, due, record) end
   if not group then
-    place(id, due, 'scheduled', unpack(fields))
+    place(id, due, 'scheduled', fields_of(newcomer, msg, lock))
   elseif due > now then
-    place(id, due, 'scheduled', 'group', group, unpack(fields))
+    place(id, due, 'scheduled', 'group', group, fields_of(newcomer, msg, lock))
   else
-    join_group(id, group, unpack(fields))
+    join_group(id, group, fields_of(newcomer, msg, lock))
   end
   if newcomer.rule and not newcomer.stored and policy_of(newcomer.rule).name == 'unique' then glean() end
 end
@@ -163,6 +192,6 @@ local function readmit(task)
   local msg, rule, label = unpack(call('HMGET', TASK .. task.id, 'msg', 'rule', 'label'))
   -- Go leaves this behind on a task that it takes out of a line.
   if task.parked then call('HDEL', TASK .. task.id, 'parked') end
-  local name = task.name or (task.lock and string.sub(task.lock, #Q + #'unique:' + 1))
+  local name = task.name or (task.lock and string.sub(task.lock, #LOCKS + 1))
   return admit({ id = task.id, stored = true, name = name, rule = rule, label = label }, msg)
 end

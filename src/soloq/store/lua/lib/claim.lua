@@ -1,45 +1,12 @@
---#include lib/admit
---#include lib/lease
+--#include lib/uncommon
 
 local LARGEST_CLAIM = 32 * 1024 * 1024
 -- A small sorted set parses every score on each insertion. One long member turns it into a skip list.
 local LONG_MEMBER = string.rep('-', 65)
 
-local function read_claim(id)
-  return call('HMGET', TASK .. id, 'msg', 'state', 'key', 'cancel', 'pending_since')
-end
-
--- Go's tools can make a task pending that does not hold its key. Returns whether it holds it after all.
-local function seek_key(id, name)
-  local record = holding(name)
-  if record and record.holder == id then return true end
-  local task = load_task(id)
-  if not task then return false end
-  if record and call('ZSCORE', Q .. 'line:' .. name, id) then
-    park(id, tonumber(task.parked) or 0)
-    return false
-  end
-  local refused = readmit(task)
-  if refused then
-    note_error(id, 'soloq: not run again, as its uniqueness key belongs to task ' .. refused[2])
-    archive(task)
-  end
-  return false
-end
-
--- Returns whether the task may start, and whether its message may have changed.
-local function start_keyed(id, name)
-  local record = record_of(name)
-  if not record or record.holder ~= id then
-    if not seek_key(id, name) then return false end
-    record = record_of(name)
-  end
-  local absorbed = record.tail > 0 and absorb_follow_up(name, record)
-  if record.policy.name == 'latest' and record.policy.period > 0 then
-    record.rests = now + record.policy.period
-    save_record(name, record)
-  end
-  return true, absorbed
+local function read_claim(hash)
+  if request.waits then return call('HMGET', hash, 'msg', 'state', 'key', 'cancel', 'pending_since') end
+  return call('HMGET', hash, 'msg', 'state', 'key', 'cancel')
 end
 
 local function new_claims()
@@ -48,8 +15,12 @@ end
 
 local function add_claim(claims, id, found)
   local count = #claims.ids + 1
-  claims.ids[count], claims.msgs[count], claims.names[count] = id, found[1], found[3]
-  if request.waits then claims.waits[count] = found[5] end
+  claims.ids[count], claims.msgs[count], claims.waits[count] = id, found[1], found[5]
+  if found[3] then
+    -- Only as long as it needs to be.
+    for index = #claims.names + 1, count - 1 do claims.names[index] = false end
+    claims.names[count] = found[3]
+  end
 end
 
 local function lease_claims(claims, score)
@@ -73,25 +44,23 @@ local function claim(worker, wanted, claims)
       break
     end
     local id = popped[index]
-    local found = read_claim(id)
+    local hash = TASK .. id
+    local found = read_claim(hash)
     local starts, changed = found[2] == 'pending' or not found[2], false
     if not found[1] or not starts then
-      if not found[1] then call('DEL', TASK .. id) end
+      if not found[1] then call('DEL', hash) end
       append(claims.ghosts, id)
       starts = false
-    elseif found[4] then
-      archive_cancelled(load_task(id))
-      starts = false
-    elseif found[3] then
-      starts, changed = start_keyed(id, found[3])
+    elseif found[3] or found[4] then
+      starts, changed = uncommon().may_start(id, found[3], found[4])
     end
     if starts then
-      call('HSET', TASK .. id, 'state', 'active', 'owner', owner)
-      add_claim(claims, id, changed and read_claim(id) or found)
+      call('HSET', hash, 'state', 'active', 'owner', owner)
+      add_claim(claims, id, changed and read_claim(hash) or found)
       size = size + #found[1]
     end
   end
-  flush()
+  if loaded then loaded.flush() end
   if #claims.ids > 0 then
     call('LPUSH', Q .. 'active', unpack(claims.ids))
     lease_claims(claims, claims.token)
@@ -104,7 +73,7 @@ local function reclaim(worker, token, ids)
   claims.token = token
   for _, id in ipairs(ids) do
     if holds(worker, id, tonumber(token), call('ZSCORE', Q .. 'lease', id)) then
-      add_claim(claims, id, read_claim(id))
+      add_claim(claims, id, read_claim(TASK .. id))
     end
   end
   if #claims.ids > 0 then lease_claims(claims, lease_score(LEASE_SECONDS)) end

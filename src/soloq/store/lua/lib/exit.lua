@@ -32,7 +32,7 @@ local function let_go(task, succeeded, keeps_timed_lock)
   if task.name then
     release(task.id, task.name, succeeded)
   elseif task.lock and not keeps_timed_lock then
-    unlock(task.lock, task.id)
+    unlock_all({ task.lock }, { task.id })
   end
   if task.awaited then publish('finished', task.id) end
 end

@@ -1,4 +1,4 @@
---#include lib/call
+--#include lib/locks
 -- The records of uniqueness keys. A held key is a field of the hash `keys`. Tasks behind its holder are in
 -- the sorted set `line:<name>`, and the set `lines` names the keys that have one. A cooling key is the
 -- expiring string `cooling:<name>`. Unique() also holds Asynq's own lock, `unique:<name>`, with no expiry.
@@ -66,8 +66,4 @@ local function leave_line(name, record, id)
     record.tail = 0
     call('SREM', Q .. 'lines', name)
   end
-end
-
-local function unlock(lock, id)
-  if call('GET', lock) == id then call('DEL', lock) end
 end

@@ -1,15 +1,14 @@
---#include lib/call
+--#include lib/pending
 -- Putting a task into the list or sorted set of a waiting state, and taking it out of any.
 -- Additions are gathered into variadic commands: a script that places tasks ends with flush().
 
-local PENDING_SINCE = whole(now_us) .. '000'
 -- The score of a task that waits for its key: the year 9000, which Go can still print.
 local PARKED_SCORE = '221845392000'
 -- Workers look at their queues more often than this, so later due times need no announcement.
 local ANNOUNCED = 10000
 local DUE_KEPT = 600000
 
-local arrivals, timed, soonest, joined = {}, nil, nil, 0
+local timed, soonest, joined = nil, nil, 0
 
 -- Where only Go servers forward, nothing takes exact times out of `due`. Once past, the scores alone will do.
 local function shed_past_due_times()
@@ -21,10 +20,7 @@ local function shed_past_due_times()
 end
 
 local function flush()
-  if #arrivals > 0 then
-    if call('LPUSH', Q .. 'pending', unpack(arrivals)) == #arrivals then publish('ready', '') end
-    arrivals = {}
-  end
+  flush_pending()
   if timed then
     if soonest and call('ZCOUNT', Q .. 'due', '-inf', whole(soonest)) == 0 then
       publish('events', 'due ' .. whole(soonest - now))
@@ -58,17 +54,12 @@ local function due_of(id, state)
   return exact and math.ceil(exact / 1000) == score and exact or (score or 0) * 1000
 end
 
--- In the functions below, `...` are further fields for the task's hash.
-local function make_pending(id, ...)
-  call('HSET', TASK .. id, 'state', 'pending', 'pending_since', PENDING_SINCE, ...)
-  arrivals[#arrivals + 1] = id
-end
-
 local function make_next(id)
   call('HSET', TASK .. id, 'state', 'pending', 'pending_since', PENDING_SINCE)
   if call('RPUSH', Q .. 'pending', id) == 1 then publish('ready', '') end
 end
 
+-- Here and below, `...` are further fields for the task's hash.
 local function join_group(id, group, ...)
   -- Scores are whole seconds, so `joined` keeps the order of arrival.
   joined = joined + 1

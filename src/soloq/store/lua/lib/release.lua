@@ -29,28 +29,45 @@ local function pass_on(name, record)
   end
 end
 
--- `succeeded` is true for a success just now, or the time of an earlier one.
-local function release(id, name, succeeded)
-  local record = record_of(name)
-  if not record then return end
+-- Returns whether the key is now free, in which case the caller deletes its record.
+local function give_up(id, name, record, succeeded)
   if record.holder ~= id then
     if record.tail > 0 then
       leave_line(name, record, id)
       save_record(name, record)
     end
-    return
+    return false
   end
-  if record.tail > 0 and pass_on(name, record) then return end
-  call('HDEL', Q .. 'keys', name)
-  local policy = record.policy
-  if policy.name == 'unique' then
-    unlock(Q .. 'unique:' .. name, id)
-  elseif policy.name == 'once_per' and succeeded then
-    record.rests = (succeeded == true and now or succeeded) + policy.period
+  if record.tail > 0 and pass_on(name, record) then return false end
+  if succeeded and record.policy.name == 'once_per' then
+    record.rests = (succeeded == true and now or succeeded) + record.policy.period
   end
   if record.rests > now then
     call('SET', Q .. 'cooling:' .. name, pack_record(record), 'PX', whole(math.ceil(record.rests - now)))
   end
+  return true
+end
+
+-- `succeeded` is true for a success just now, or the time of an earlier one.
+local function release_all(ids, names, succeeded)
+  local stored = call('HMGET', Q .. 'keys', unpack(names))
+  local freed, locks, lockers = {}, {}, {}
+  for index = 1, #ids do
+    local id, name = ids[index], names[index]
+    local record = read_record(stored[index])
+    -- An earlier one of these may have changed it.
+    if record and index > 1 and (record.holder ~= id or record.tail > 0) then record = record_of(name) end
+    if record and give_up(id, name, record, succeeded) then
+      freed[#freed + 1] = name
+      if record.policy.name == 'unique' then locks[#locks + 1], lockers[#locks + 1] = LOCKS .. name, id end
+    end
+  end
+  if #freed > 0 then call('HDEL', Q .. 'keys', unpack(freed)) end
+  if #locks > 0 then unlock_all(locks, lockers) end
+end
+
+local function release(id, name, succeeded)
+  release_all({ id }, { name }, succeeded)
 end
 
 -- Gives a waiting task another's message, under its own id, and forgets its past attempts.
@@ -79,7 +96,7 @@ end
 
 -- For a holder that Go's tools have ended. Go notes a success only to the second, rounded down.
 local function release_ended(name, record, state)
-  if record.policy.name == 'unique' and call('PTTL', Q .. 'unique:' .. name) >= 0 then
+  if record.policy.name == 'unique' and call('PTTL', LOCKS .. name) >= 0 then
     -- The lock has since been taken as a timed one, perhaps under the same id.
     return call('HDEL', Q .. 'keys', name)
   end

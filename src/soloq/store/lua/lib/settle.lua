@@ -1,122 +1,55 @@
---#include lib/counters
---#include lib/exit
---#include lib/lease
---#include lib/limited
--- Ending attempts. An ending is a table of: kind; delay, error, traceback, spends_retry, retention,
--- progress, and result (an index into ARGV).
+--#include lib/uncommon
 
-local UNHANDLED_FOR = 86400 * 1000
-local processed, failed = 0, 0
-
-local function count_failure()
-  processed, failed = processed + 1, failed + 1
-end
-
-local function fail_for_good(task, ending)
-  note_error(task.id, ending.error)
-  archive(task)
-  count_failure()
-  return true
-end
-
--- Each returns true if it archived the task.
-local endings = { archive = fail_for_good, limited = wait_for_limit }
-
-function endings.complete(task, ending)
-  local hash = TASK .. task.id
-  call('HSET', hash, 'msg', call('HGET', hash, 'msg') .. number_field(COMPLETED_AT, now_s))
-  finish_as(task, 'completed', math.ceil(now / 1000) + ending.retention)
-  let_go(task, true)
-  processed = processed + 1
-end
-
-function endings.revoke(task)
-  delete(task)
-  processed = processed + 1
-end
-
-function endings.cancel(task)
-  archive_cancelled(task)
-  count_failure()
-  return true
-end
-
-function endings.retry(task, ending)
-  note_error(task.id, ending.error, ending.spends_retry)
-  call('HDEL', TASK .. task.id, 'unhandled_since')
-  if ending.spends_retry then count_failure() end
-  wait_again(task, now + (ending.delay or 0), ending.delay and 'retry')
-end
-
-function endings.snooze(task, ending)
-  call('HDEL', TASK .. task.id, 'unhandled_since')
-  wait_again(task, now + ending.delay, 'scheduled')
-end
-
-function endings.requeue(task)
-  wait_again(task, now)
-end
-
-function endings.unhandled(task, ending)
-  call('HSETNX', TASK .. task.id, 'unhandled_since', whole(now))
-  local waited = now - call('HGET', TASK .. task.id, 'unhandled_since')
-  if waited >= UNHANDLED_FOR then return fail_for_good(task, ending) end
-  note_error(task.id, ending.error)
-  -- Soon at first, for a rolling deploy, and then up to ten minutes apart.
-  wait_again(task, now + ending.delay + math.min(waited / 10, 600000), 'retry')
-end
-
-function endings.unreadable(task, ending)
-  call('HSET', TASK .. task.id, 'msg', set_aside(task.id, call('HGET', TASK .. task.id, 'msg') or ''))
-  return fail_for_good(task, ending)
-end
-
-local function end_attempt(task, ending)
-  local hash, kind = TASK .. task.id, ending.kind
-  if ending.result then call('HSET', hash, 'result', ARGV[ending.result]) end
-  if ending.progress then call('HSET', hash, 'progress', ending.progress) end
-  if ending.traceback then
-    call('HSET', hash, 'traceback', ending.traceback, 'traceback_of', string.sub(ending.error, 1, 100))
-  elseif ending.error or kind == 'cancel' then
-    call('HDEL', hash, 'traceback')
+-- Attempts mostly end in the order that they began, and then one cut takes them all.
+local function leave_active(ids, is_leaving)
+  local active, count = Q .. 'active', #ids
+  local oldest = count > 3 and call('LRANGE', active, whole(-count), '-1') or {}
+  local cut = 0
+  while cut < #oldest and is_leaving[oldest[#oldest - cut]] do
+    is_leaving[oldest[#oldest - cut]] = false
+    cut = cut + 1
   end
-  if task.cancel and kind ~= 'complete' and kind ~= 'revoke' and kind ~= 'unreadable' then kind = 'cancel' end
-  return endings[kind](task, ending)
+  if cut > 0 then call('LTRIM', active, '0', whole(-cut - 1)) end
+  for index = 1, cut < count and count or 0 do
+    if is_leaving[ids[index]] then call('LREM', active, '-1', ids[index]) end
+  end
 end
 
-local function close_settlements()
-  add_to_counter('processed', processed)
-  add_to_counter('failed', failed)
-  if failed > 0 then trim_archive() end
-  flush()
-end
-
--- Settles the attempts at ARGV[2...]. A row is {token, lock, key name, ending}, and one with no ending is
--- a success that leaves no record. Returns the rows that were not held, and those that were archived.
-local function settle(worker, rows)
-  local lost, archived, held, gone = {}, {}, {}, {}
-  if #rows == 0 then return lost, archived end
-  local scores = call('ZMSCORE', Q .. 'lease', unpack(ARGV, 2, #rows + 1))
-  local active = Q .. 'active'
-  for index = 1, #rows do
-    local id, row = ARGV[index + 1], rows[index]
-    if holds(worker, id, row[1], scores[index]) then
-      held[#held + 1] = id
-      call('LREM', active, '-1', id)
-      if row[4] then
-        local task = load_task(id)
-        if task and end_attempt(task, row[4]) then append(archived, index) end
+-- Settles the attempts at ARGV[2...], whose tokens are given. By an attempt's index, the other tables may
+-- have its ending, its key's name or its timed lock. With no ending it is a success that leaves no record.
+-- Returns the indexes of those that were not held, and of those that were archived.
+local function settle(worker, tokens, endings, names, locks)
+  local lost, archived = {}, {}
+  if #tokens == 0 then return lost, archived end
+  local scores = call('ZMSCORE', Q .. 'lease', unpack(ARGV, 2, #tokens + 1))
+  local held, is_held, gone = {}, {}, {}
+  local key_holders, key_names, lock_holders, lock_names = {}, {}, {}, {}
+  for index = 1, #tokens do
+    local id = ARGV[index + 1]
+    if holds(worker, id, tokens[index], scores[index]) then
+      held[#held + 1], is_held[id] = id, true
+      if endings[index] then
+        local task = uncommon().load_task(id)
+        if task and uncommon().end_attempt(task, endings[index]) then append(archived, index) end
       else
         gone[#gone + 1] = TASK .. id
-        if row[3] then release(id, row[3], true) elseif row[2] then unlock(row[2], id) end
+        if names[index] then
+          key_holders[#key_names + 1], key_names[#key_names + 1] = id, names[index]
+        elseif locks[index] then
+          lock_holders[#lock_names + 1], lock_names[#lock_names + 1] = id, locks[index]
+        end
       end
     else
       append(lost, index)
     end
   end
-  if #held > 0 then call('ZREM', Q .. 'lease', unpack(held)) end
+  if #held == 0 then return lost, archived end
+  leave_active(held, is_held)
+  call('ZREM', Q .. 'lease', unpack(held))
   if #gone > 0 then call('DEL', unpack(gone)) end
-  processed = processed + #gone
-  close_settlements()
+  if #lock_names > 0 then unlock_all(lock_names, lock_holders) end
+  if #key_names > 0 then uncommon().release_all(key_holders, key_names, true) end
+  add_to_counter('processed', #gone)
+  if loaded then loaded.close_endings() end
   return lost, archived
 end

@@ -1,0 +1,144 @@
+"""Enqueue a stream of tasks in steps. While Redis takes one step, the next is made ready."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import copy_context
+from typing import Any
+
+from soloq import values
+from soloq.admission import Interceptor, checked, handle_for, intercepted
+from soloq.errors import OutcomeUnknownError, UsageError
+from soloq.handle import TaskHandle
+from soloq.options import TaskOptions
+from soloq.store import STEP, Store
+from soloq.store.enqueue import Entry, Verdict, enqueue, entry_for
+from soloq.store.sharing import LARGEST_CALL
+from soloq.store.steps import Steps
+from soloq.task import Task
+from soloq.unique import Unique
+
+# Long enough for the sending thread to get its step out before this one takes the interpreter back.
+_HEAD_START = 0.0004
+
+
+class Bulk:
+    """One step is in flight at a time, so the order holds."""
+
+    def __init__(
+        self, store: Store, interceptors: list[Interceptor], max_payload: int, options: TaskOptions
+    ) -> None:
+        self._store = store
+        self._interceptors = interceptors
+        self._max_payload = max_payload
+        self._options = options
+        self._step: list[Task] = []
+        self._size = 0
+        self._in_doubt = 0
+        self._handles: list[TaskHandle[Any]] = []
+
+    def run(self, tasks: Iterable[Task]) -> list[TaskHandle[Any]]:
+        if isinstance(tasks, AsyncIterable) and not isinstance(tasks, Iterable):
+            raise UsageError("enqueue_many cannot read an async iterable: await aenqueue_many instead")
+        self._check(tasks)
+        sending: Future[None] | None = None
+        with self._telling_how_far(), ThreadPoolExecutor(1, "soloq-bulk") as sender:
+            try:
+                for step in self._full_steps(tasks):
+                    if sending is not None:
+                        sending.result()
+                    sending = sender.submit(copy_context().run, self._store.run, step)
+                    wait([sending], _HEAD_START)
+                last = self._cut()
+            finally:
+                if sending is not None:
+                    sending.result()
+            self._store.run(last)
+        return self._handles
+
+    async def arun(self, tasks: Iterable[Task] | AsyncIterable[Task]) -> list[TaskHandle[Any]]:
+        self._check(tasks)
+        sending: asyncio.Task[None] | None = None
+
+        async def send(step: Steps[None]) -> None:
+            nonlocal sending
+            if sending is not None:
+                await sending
+            sending = asyncio.create_task(self._store.arun(step))
+            await asyncio.sleep(0)
+
+        with self._telling_how_far():
+            try:
+                if isinstance(tasks, AsyncIterable):
+                    async for task in tasks:
+                        for step in self._full_steps([task]):
+                            await send(step)
+                else:
+                    for step in self._full_steps(tasks):
+                        await send(step)
+                await send(self._cut())
+            finally:
+                if sending is not None:
+                    await sending
+        return self._handles
+
+    def _check(self, tasks: object) -> None:
+        if not isinstance(tasks, Iterable | AsyncIterable):
+            raise UsageError(f"expected an iterable of tasks, not {values.brief(tasks)}: use enqueue for one")
+        if isinstance(tasks, Sequence) and len(tasks) > 1:
+            for task in tasks:
+                unique = (task := checked(task, self._options, self._max_payload)).options.unique
+                if task.origin is None and isinstance(unique, Unique) and unique.by:
+                    task.unique_key()
+
+    def _full_steps(self, tasks: Iterable[Task]) -> Iterator[Steps[None]]:
+        for task in tasks:
+            self._step.append(checked(task, self._options, self._max_payload))
+            self._size += len(task.payload)
+            if len(self._step) == STEP or self._size > LARGEST_CALL:
+                yield self._cut()
+
+    def _cut(self) -> Steps[None]:
+        tasks, self._step, self._size = self._step, [], 0
+        # Interceptors may swap the tasks, and so have their turn first.
+        return self._send(tasks, None if self._interceptors else self._entries(tasks))
+
+    def _entries(self, tasks: list[Task]) -> list[Entry]:
+        return [entry_for(self._store, task) for task in tasks]
+
+    def _send(self, tasks: list[Task], entries: list[Entry] | None) -> Steps[None]:
+        if not tasks:
+            return
+        store = self._store
+        with intercepted(self._interceptors, tasks) as batch:
+            entries = entries or self._entries(batch.tasks)
+            queues = [task.options.queue for task in batch.tasks]
+            by_queue: dict[str, list[Entry]] = {queue: [] for queue in dict.fromkeys(queues)}
+            for queue, entry in zip(queues, entries, strict=True):
+                by_queue[queue].append(entry)
+            verdicts: dict[str, Iterator[Verdict | None]] = {}
+            try:
+                for queue, its_entries in by_queue.items():
+                    verdicts[queue] = iter((yield from enqueue(store, queue, its_entries)))
+            except Exception as error:
+                self._in_doubt = len(tasks) if verdicts or isinstance(error, OutcomeUnknownError) else 0
+                raise
+            batch.handles = [
+                handle_for(store, task, entry, next(verdicts[queue]))
+                for task, entry, queue in zip(batch.tasks, entries, queues, strict=True)
+            ]
+            self._handles += batch.handles
+
+    @contextmanager
+    def _telling_how_far(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            error.handles = self._handles  # type: ignore[attr-defined]
+            error.add_note(f"The first {len(self._handles)} tasks were enqueued: see the error's .handles.")
+            if self._in_doubt:
+                error.add_note(f"Some of the next {self._in_doubt} may have been enqueued too.")
+            raise
