@@ -48,6 +48,12 @@ class Contender:
         if not self.packages:
             output("go", "build", "-o", str(self.bin / self.name), ".", folder=CONTENDERS / self.name)
             return
+        self._make_environment()
+        if self.name == "soloq":
+            # pip compiles what it installs for users. An editable install is left as source.
+            output(*self.command("python", "-m", "compileall", "-q", "src", "benchmarks"))
+
+    def _make_environment(self) -> None:
         packages = [*self.packages, "uvloop", "hiredis"]
         home = self.bin.parent
         stamp = home / "installed.json"

@@ -64,7 +64,9 @@ class Lab(ExitStack):
     def work(self, *arguments: str, **settings: Any) -> Process:
         job = self.job.changed(**settings)
         words = self.contender.worker.format(module=self.module, concurrency=job.concurrency).split()
-        environment = self.contender.environment | job.to_environment()
+        variables = self.contender.environment.items()
+        environment = {name: value.format(concurrency=job.concurrency) for name, value in variables}
+        environment |= job.to_environment()
         self.worker = self.start("worker", self.contender.command(*words, *arguments), environment)
         return self.worker
 

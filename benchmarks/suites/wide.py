@@ -50,7 +50,7 @@ def flow(
 
 
 def payloads(lab: Lab, size: int) -> dict[str, float]:
-    return flow(lab, min(10_000, 500_000_000 // size), job={"size": size})
+    return flow(lab, max(400, 100_000_000 // size), job={"size": size})
 
 
 def models(kind: str) -> Case:
@@ -127,8 +127,8 @@ MEASUREMENTS = [
         "{:,} tasks behind a limit of 10",
         "drain",
         lambda lab, n: flow(lab, n, limit=10),
-        2000,
-        20_000,
+        1000,
+        10_000,
     ),
     *sizes("cluster", "Cluster of 3 nodes, 10 queues", BOTH, cluster),
 ]
