@@ -225,3 +225,14 @@ def test_pausing_holds_tasks_back_and_resuming_wakes_workers(inspector, client, 
         assert (inspector.resume(Q), inspector.resume(Q)) == (True, False)
         assert events.get_message(timeout=10)["data"] == b"look"
     assert len(hand.claim()) == 1
+
+
+def test_an_edit_renames_the_lock_of_a_unique_task_that_waits_in_an_older_policys_line(
+    inspector, client, redis
+):
+    client.enqueue(Task("t", b"old", unique=Unique.serial()))
+    follower = client.enqueue(Task("t", b"old", unique=True))
+    inspector.update_payload(Q, follower.id, b"new")
+    message, lock = redis.hmget(f"{BASE}t:{follower.id}", "msg", "unique_key")
+    # A Go server frees the lock that the message names.
+    assert redis.get(lock) == follower.id.encode() and lock in message

@@ -186,7 +186,7 @@ def test_a_schedule_can_be_added_and_removed_while_a_worker_runs(app, start, adv
         wait_for(lambda: names() == {"kept", "dropped"}, "both to be known")
         app.unschedule(dropped)
         advance(HOUR)
-        wait_for(lambda: payloads(app), "the tick")
+        wait_for(lambda: payloads(app) and names(), "the tick, and the listing after it")
     assert (payloads(app), names()) == ([b"kept"], {"kept"})
 
 

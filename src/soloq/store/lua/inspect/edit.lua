@@ -33,13 +33,14 @@ return once(function()
   local rule = call('HGET', hash, 'rule') or nil
   if rule ~= request.rule or (task.name and task.name ~= request.old_name) then return refusal('changed', task.id) end
 
-  local fields, readmits = open_message(task.id), false
+  local fields, values = open_message(task.id)
+  local readmits = false
   local newcomer = { id = task.id, stored = true, name = request.name, rule = rule, label = request.label }
   if request.name ~= request.old_name then
     local lock, refused = Q .. 'unique:' .. request.name, nil
     if LIVE[task.state] then refused, readmits = move_key(task, newcomer) else let_go(task, false) end
     if refused then return refused end
-    if task.lock then fields[LOCK] = text_field(LOCK, lock) end
+    if values[LOCK] then fields[LOCK] = text_field(LOCK, lock) end
     rename_key(task, newcomer, lock)
   end
   fields[PAYLOAD] = text_field(PAYLOAD, ARGV[2])
