@@ -21,6 +21,11 @@ async def double(n):
 
 
 @task
+def is_unbounded(most=float("inf")):
+    return most > 1e308
+
+
+@task
 async def hang():
     await asyncio.Event().wait()
 

@@ -168,6 +168,15 @@ def test_a_django_task_runs_on_a_schedule(tasks, q):
     assert (result.return_value, result.enqueued_at) == ("mail", call.info.scheduled_for)
 
 
+def test_a_float_that_json_cannot_hold_never_arrives_as_none(tasks, q):
+    with pytest.raises(TypeError, match="do not fit"):
+        tasks.is_unbounded.enqueue(float("nan"))
+    result = tasks.is_unbounded.enqueue()
+    q.drain()
+    result.refresh()
+    assert result.return_value is True
+
+
 def test_the_test_kit_lists_the_calls_of_a_django_task(tasks, q):
     tasks.double.enqueue(1)
     tasks.reindex.enqueue(7)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -87,6 +88,11 @@ def undated(task: Task) -> Task:
     return task.using(headers={**task.headers, _HEADER: msgspec.json.encode(spelling).decode()})
 
 
+def _as_json(value: Any) -> Any:
+    """The value as it will arrive. Django lets NaN and infinity through, which would become null."""
+    return json.loads(json.dumps(normalize_json(value), allow_nan=False))
+
+
 class Signature:
     """The payload is one JSON object keyed by parameter name, as for soloq's own task functions."""
 
@@ -98,11 +104,11 @@ class Signature:
         for name, parameter in self._signature.parameters.items():
             # A default that JSON cannot hold stays out of the payload.
             with suppress(TypeError, ValueError):
-                self._defaults[name] = normalize_json(parameter.default)
+                self._defaults[name] = _as_json(parameter.default)
 
     def task(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> Task:
         try:
-            given = self._signature.bind(*normalize_json(args), **normalize_json(kwargs)).arguments
+            given = self._signature.bind(*_as_json(args), **_as_json(kwargs)).arguments
         except (TypeError, ValueError) as error:
             raise ArgumentsError(f"the arguments do not fit {self._name}{self._signature}: {error}") from None
         spelling = msgspec.json.encode(Spelling(len(args), list(kwargs), timezone.now())).decode()

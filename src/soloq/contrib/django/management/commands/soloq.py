@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-from functools import partial
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
@@ -30,12 +29,13 @@ class Command(BaseCommand):
         backend = get_backend(late.backend or options["backend"])
         os.environ["SOLOQ_DJANGO_BACKEND"] = backend.alias
         os.environ["SOLOQ_URL"] = backend.app.client.store.url()
-        worker = {"target": "soloq.contrib.django.worker:app", "queues": partial(_queues, backend)}
-        main(words, prog_name="manage.py soloq", default_map={"worker": worker})
+        defaults = {"worker": _worker_defaults(backend)} if words[:1] == ["worker"] else None
+        main(words, prog_name="manage.py soloq", default_map=defaults)
 
 
-def _queues(backend: Backend) -> list[str]:
+def _worker_defaults(backend: Backend) -> dict[str, Any]:
     from soloq.contrib.django.worker import app
 
     # An empty QUEUES lets Django use any name.
-    return sorted({*app.queues(), *(backend.queues or ["*"])})
+    queues = sorted({*app.queues(), *(backend.queues or ["*"])})
+    return {"target": "soloq.contrib.django.worker:app", "queues": queues}
