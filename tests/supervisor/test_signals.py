@@ -43,7 +43,7 @@ def test_after_the_shutdown_timeout_tasks_are_killed_and_put_back_with_no_retry_
 def test_a_second_signal_ends_the_wait(scene):
     worker = scene.start("--shutdown-timeout=3600")
     task = scene.running("polite")
-    wait_for(lambda: worker.signal(signal.SIGTERM) or worker.records("tasks now"), "a second signal")
+    wait_for(lambda: worker.signal(signal.SIGTERM) or worker.process.poll() is not None, "the exit")
     assert worker.wait() == 0
     assert (task.info().state, task.info().retried) == ("pending", 0)
 

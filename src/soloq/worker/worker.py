@@ -77,6 +77,11 @@ class Worker:
 
     def run(self) -> None:
         """Serve until stopped. In the main thread TERM and INT stop it, and TSTP quiets it, as in Asynq."""
+        with suppress(RuntimeError):
+            asyncio.get_running_loop()
+            raise UsageError(
+                "run() cannot be called inside an event loop: use `await worker.serve()` or `async with`"
+            )
         with handling_signals(stop=self.stop, quiet=self.quiet):
             run_on_new_loop(self.serve())
 
@@ -134,6 +139,11 @@ class Worker:
         log.info(
             "worker serves %s at %s, %d at a time", ", ".join(plan.weights), store.link.name, plan.concurrency
         )
+        if not (self.app.routes.patterns() or self.app.aggregators):
+            log.warning(
+                "this app has no tasks or handlers, so every task will be put back. Point the worker at a "
+                "module that imports those that define them."
+            )
         self._started.set()
 
     async def _check_server(self) -> None:

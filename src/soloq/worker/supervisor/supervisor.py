@@ -54,16 +54,19 @@ class Supervisor:
         """In the main thread. Raises why the app cannot be served, if its first start fails."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGCHLD, self._reap)
-        loop.add_signal_handler(signal.SIGTSTP, self.quiet)
-        loop.add_signal_handler(signal.SIGTERM, self.stop)
-        loop.add_signal_handler(signal.SIGINT, self.stop)
+        actions = {signal.SIGTERM: self.stop, signal.SIGINT: self.stop, signal.SIGTSTP: self.quiet}
         if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
-            loop.add_signal_handler(signal.SIGHUP, self._stop_once)
+            actions[signal.SIGHUP] = self._stop_once
+        for number in actions:
+            signal.signal(number, lambda given, _: loop.call_soon_threadsafe(actions[signal.Signals(given)]))
         try:
             await asyncio.gather(*[self._keep_one_running() for _ in range(self._count)])
             if not self._config.burst:
                 await self._closed.wait()
         finally:
+            # One more signal on the way out must not change the exit status.
+            for number in actions:
+                signal.signal(number, signal.SIG_IGN)
             loop.remove_signal_handler(signal.SIGCHLD)
             self._dismiss_guard()
         if self._failure is not None:
