@@ -7,7 +7,7 @@ import time
 from soloq.app import App
 from soloq.errors import UsageError
 from soloq.store import time_travel
-from soloq.worker.services import enqueue_due
+from soloq.worker.scheduler import Scheduler
 from soloq.worker.timetable import Timetable
 
 _MOST_TICKS = 10_000
@@ -24,12 +24,12 @@ async def advance_through_ticks(app: App, seconds: float) -> None:
     for provider in app.schedules.providers:
         await timetable.read(provider)
     # A schedule owes no tick from before the store first saw it.
-    await enqueue_due(app, ())
+    await Scheduler(app).sweep()
     start = now_ms()
     end = start + seconds * 1000
     for tick in _ticks(timetable, int(start), end):
         await store.arun(time_travel.advance(store, max(tick + 1 - now_ms(), 0) / 1000))
-        await enqueue_due(app, ())
+        await Scheduler(app).sweep()
     await store.arun(time_travel.advance(store, max(end - now_ms(), 0) / 1000))
 
 
