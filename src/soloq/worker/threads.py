@@ -7,6 +7,7 @@ import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeAlias
@@ -25,7 +26,10 @@ class Threads:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._work: SimpleQueue[_Work | None] = SimpleQueue()
+        self._work: deque[_Work] = deque()
+        # One thread is woken at a time. Waking one for each task costs more than a quick task does.
+        self._bell: SimpleQueue[bool] = SimpleQueue()
+        self._ringing = False
         self._done: deque[tuple[Done, Any, Any, BaseException | None]] = deque()
         self._threads: list[threading.Thread] = []
         self._busy = 0
@@ -37,7 +41,9 @@ class Threads:
             thread = threading.Thread(target=self._serve, name=f"soloq-{len(self._threads)}", daemon=True)
             thread.start()
             self._threads.append(thread)
-        self._work.put((contextvars.copy_context(), function, argument, done))
+        self._work.append((contextvars.copy_context(), function, argument, done))
+        if not self._ringing:
+            self._ring()
 
     async def run(self, function: Callable[[Any], Any], argument: Any) -> Any:
         """A thread cannot be interrupted, so a cancellation is held back until the function has ended."""
@@ -59,17 +65,32 @@ class Threads:
         # A plain decorator can hide that a function is async.
         return await value if asyncio.iscoroutine(value) else value
 
+    def _ring(self) -> None:
+        self._ringing = True
+        self._bell.put(True)
+
     def _serve(self) -> None:
-        while (work := self._work.get()) is not None:
-            context, function, argument, done = work
-            try:
-                self._done.append((done, argument, context.run(function, argument), None))
-            except BaseException as error:
-                self._done.append((done, argument, None, error))
-            del work, context, argument
-            if not self._waking:
-                self._waking = True
-                self._loop.call_soon_threadsafe(self._collect)
+        while self._bell.get():
+            self._ringing = False
+            with suppress(IndexError):
+                while True:
+                    self._do(self._work.popleft())
+
+    def _do(self, work: _Work) -> None:
+        # This one may take long, so the rest need another thread.
+        if self._work and not self._ringing:
+            self._ring()
+        context, function, argument, done = work
+        del work
+        try:
+            self._done.append((done, argument, context.run(function, argument), None))
+        except BaseException as error:
+            self._done.append((done, argument, None, error))
+        # A traceback holds this frame.
+        del context, argument
+        if not self._waking:
+            self._waking = True
+            self._loop.call_soon_threadsafe(self._collect)
 
     def _collect(self) -> None:
         self._waking = False
@@ -80,7 +101,7 @@ class Threads:
 
     def close(self) -> None:
         for _ in self._threads:
-            self._work.put(None)
+            self._bell.put(False)
         if not self._busy:
             for thread in self._threads:
                 thread.join()
