@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from soloq.unique import Unique
 
 # Long enough for the sending thread to get its step out before this one takes the interpreter back.
 _HEAD_START = 0.0004
+_MOST_SPREAD = 20
 
 
 class Bulk:
@@ -37,6 +39,7 @@ class Bulk:
         self._options = options
         self._step: list[Task] = []
         self._size = 0
+        self._most = STEP
         self._in_doubt = 0
         self._handles: list[TaskHandle[Any]] = []
 
@@ -98,11 +101,13 @@ class Bulk:
         for task in tasks:
             self._step.append(checked(task, self._options, self._max_payload))
             self._size += len(task.payload)
-            if len(self._step) == STEP or self._size > LARGEST_CALL:
+            if len(self._step) >= self._most or self._size > LARGEST_CALL:
                 yield self._cut()
 
     def _cut(self) -> Steps[None]:
         tasks, self._step, self._size = self._step, [], 0
+        # Each queue needs a call of its own, so a stream that spreads over many takes longer steps.
+        self._most = STEP * min(len({task.options.queue for task in tasks}), _MOST_SPREAD)
         # Interceptors may swap the tasks, and so have their turn first.
         return self._send(tasks, None if self._interceptors else self._entries(tasks))
 
@@ -119,15 +124,17 @@ class Bulk:
             by_queue: dict[str, list[Entry]] = {queue: [] for queue in dict.fromkeys(queues)}
             for queue, entry in zip(queues, entries, strict=True):
                 by_queue[queue].append(entry)
-            verdicts: dict[str, Iterator[Verdict | None]] = {}
+            verdicts: dict[str, deque[Verdict | None]] = {}
             try:
                 for queue, its_entries in by_queue.items():
-                    verdicts[queue] = iter((yield from enqueue(store, queue, its_entries)))
+                    for start in range(0, len(its_entries), STEP):
+                        answers = yield from enqueue(store, queue, its_entries[start : start + STEP])
+                        verdicts.setdefault(queue, deque()).extend(answers)
             except Exception as error:
                 self._in_doubt = len(tasks) if verdicts or isinstance(error, OutcomeUnknownError) else 0
                 raise
             batch.handles = [
-                handle_for(store, task, entry, next(verdicts[queue]))
+                handle_for(store, task, entry, verdicts[queue].popleft())
                 for task, entry, queue in zip(batch.tasks, entries, queues, strict=True)
             ]
             self._handles += batch.handles

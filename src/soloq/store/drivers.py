@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import re
 import ssl
 import time
@@ -10,6 +11,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import asdict
+from math import inf
 from typing import Any
 
 import hiredis
@@ -152,12 +154,45 @@ class SyncDriver:
                 idle.pop()[0].disconnect()
 
 
+class _Limits:
+    """One timer for the time limits of all requests, since a timer each would cost a tenth of a request."""
+
+    def __init__(self) -> None:
+        self._ends: dict[asyncio.Timeout, float] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = inf
+
+    def add(self, limit: asyncio.Timeout, seconds: float) -> None:
+        end = self._ends[limit] = time.monotonic() + seconds
+        if end < self._timer_at:
+            self._set_timer(end)
+
+    def discard(self, limit: asyncio.Timeout) -> None:
+        self._ends.pop(limit, None)
+
+    def _set_timer(self, end: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        delay, context = end - time.monotonic(), contextvars.Context()
+        self._timer = asyncio.get_running_loop().call_later(delay, self._expire, context=context)
+        self._timer_at = end
+
+    def _expire(self) -> None:
+        now, self._timer_at = time.monotonic(), inf
+        for limit in [limit for limit, end in self._ends.items() if end <= now]:
+            del self._ends[limit]
+            limit.reschedule(0)
+        if self._ends:
+            self._set_timer(min(self._ends.values()))
+
+
 class AsyncDriver:
     """Belongs to one event loop."""
 
     def __init__(self) -> None:
         self._idle: defaultdict[Node, list[tuple[Any, float]]] = defaultdict(list)
         self._closer: AsyncGenerator[None, None] | None = None
+        self._limits = _Limits()
 
     async def run(self, steps: Steps[T]) -> T:
         if self._closer is None:
@@ -182,7 +217,8 @@ class AsyncDriver:
         connection, last_used = idle.pop() if idle else (new_connection(redis.asyncio, send.node, None), 0.0)
         sent = False
         try:
-            async with asyncio.timeout(send.timeout):
+            async with asyncio.timeout(None) as limit:
+                self._limits.add(limit, send.timeout)
                 if not last_used:
                     await _aopen(connection)
                 elif time.monotonic() - last_used > _TRUSTED_REST and await connection.can_read():
@@ -197,11 +233,13 @@ class AsyncDriver:
                     except ResponseError as error:
                         replies.append(_refusal(error))
         except BaseException as error:
+            self._limits.discard(limit)
             await connection.disconnect(nowait=True)
             if not isinstance(error, RedisError | OSError):
                 raise
             await self._drop(idle)
             raise _failure(error, send.node, sent) from None
+        self._limits.discard(limit)
         if len(idle) < _MOST_IDLE:
             idle.append((connection, time.monotonic()))
         else:

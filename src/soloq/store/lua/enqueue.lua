@@ -9,16 +9,15 @@
 local function admit_all(newcomers, reply)
 --#include lib/admit
 
-  local names = {}
   for index = 1, #newcomers do
-    if type(newcomers[index]) == 'table' then names[#names + 1] = newcomers[index].name end
+    if type(newcomers[index]) == 'string' then newcomers[index] = { id = newcomers[index] } end
   end
-  if #names > 1 then look_ahead(names) end
+  look_ahead(newcomers)
   for index = 1, #newcomers do
-    local newcomer = newcomers[index]
-    local outcome = admit(type(newcomer) == 'string' and { id = newcomer } or newcomer, ARGV[index + 1])
+    local outcome = admit(newcomers[index], ARGV[index + 1])
     if outcome then append(reply, { index, unpack(outcome) }) end
   end
+  write_additions()
   flush()
   save_tallies()
 end

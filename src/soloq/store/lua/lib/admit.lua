@@ -1,3 +1,4 @@
+--#include lib/ahead
 --#include lib/exit
 -- The one way that a task comes in. A newcomer is a table of:
 --   id; chosen (the user gave the id), reuse; delay or at; group
@@ -22,28 +23,11 @@ local function refusal(outcome, holder, frees_in)
   return { outcome, holder, call('HGET', TASK .. holder, 'state'), frees_in or -1 }
 end
 
--- The names of keys that are known to be neither held, nor cooling, nor locked.
-local untouched = {}
-
--- Spares examine_key three commands for each of many newcomers.
-local function look_ahead(names)
-  local count, keys, cooling = #names, {}, Q .. 'cooling:'
-  for index = 1, count do keys[index] = LOCKS .. names[index] end
-  for index = 1, count do keys[count + index] = cooling .. names[index] end
-  local records, strings = call('HMGET', Q .. 'keys', unpack(names)), call('MGET', unpack(keys))
-  for index = 1, count do
-    untouched[names[index]] = not (records[index] or strings[index] or strings[count + index])
-  end
-end
-
 -- Returns the refusal, if the key refuses the newcomer. Otherwise nil, then the record of a held key
 -- and its holder's state, or the record of a cooling key and no state. A lock held by `own_id` is no bar.
 local function examine_key(newcomer, own_id)
   local name, cooling = newcomer.name, nil
-  if untouched[name] then
-    untouched[name] = false
-    return
-  end
+  if is_untouched(name) then return end
   if newcomer.rule then
     local record, state = holding(name)
     if record then
@@ -103,6 +87,7 @@ local glean_turn, samples_left = now_us, STEP / 4
 local function glean()
   glean_turn = glean_turn + 1
   if glean_turn % 64 ~= 0 then return end
+  write_additions()
   while samples_left > 0 do
     samples_left = samples_left - 1
     local mended = 0
@@ -123,14 +108,14 @@ local function take_key(newcomer, due, cooling)
       policy = policy_of(rule), rule = rule, holder = newcomer.id, label = newcomer.label or '',
       since = moment, tail = 0, first = moment, rests = 0,
     }
-    save_record(name, record)
+    add_record(name, record)
     if cooling then due = math.max(due, cooling.rests) end
     if record.policy.replaces and not newcomer.stored then due = math.max(due, debounced(record)) end
     if record.policy.name ~= 'unique' then return due end
   end
   local lock = LOCKS .. name
   if rule then
-    call('SET', lock, newcomer.id)
+    add_lock(lock, newcomer.id)
   elseif newcomer.lock_for then
     call('SET', lock, newcomer.id, 'PX', whole(math.ceil(newcomer.lock_for + math.max(0, due - now))))
   end
