@@ -1,12 +1,22 @@
 import asyncio
 import time
 
-from soloq.worker.services import enqueue_due
+from soloq.worker.background import Health
+from soloq.worker.grouper import Grouper
+from soloq.worker.scheduler import Scheduler
 from tests.support import workers
 
 
-def due(app):
+async def enqueue_due(app):
     """One pass of schedules and groups. Returns how many tasks it enqueued."""
+    count = await Scheduler(app).sweep()
+    if app.aggregators:
+        queues = await app.inspector.queues.aio()
+        count += await Grouper(app, lambda: queues, Health()).sweep()
+    return count
+
+
+def due(app):
     return asyncio.run(enqueue_due(app))
 
 

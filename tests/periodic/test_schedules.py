@@ -8,8 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from soloq import App, DuplicateTaskError, Schedule, Task, Unique, UsageError, current
-from soloq.worker.services import enqueue_due
-from tests.periodic.support import advance_to, due, payloads, tasks
+from tests.periodic.support import advance_to, due, enqueue_due, payloads, tasks
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
 from tests.support.workers import burst, serving

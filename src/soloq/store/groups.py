@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from hashlib import sha1
 from time import monotonic
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from soloq.errors import StoreUnavailableError
 from soloq.store import STEP, Store, messages
 from soloq.store.enqueue import Entry, Verdict, milliseconds, read_verdict
+from soloq.store.inspection import glob_escaped
 from soloq.store.link import accepted
 from soloq.store.script import Script
 from soloq.store.steps import Broken, Steps
@@ -102,7 +102,7 @@ def list_unlisted(store: Store, queues: Sequence[str], *, out_of_turn: bool) -> 
 
 def _search(store: Store, base: str, cursor: bytes) -> Steps[bytes]:
     start = store.global_key("{")
-    pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", start) + "*}:g:*"
+    pattern = glob_escaped(start) + "*}:g:*"
     for _ in range(_SEARCH_STEPS):
         scan = "SCAN", cursor, "MATCH", pattern, "COUNT", STEP * 2, "TYPE", "zset"
         cursor, keys = accepted((yield from store.link.request(base, [scan]))[0])

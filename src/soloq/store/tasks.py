@@ -28,7 +28,7 @@ def _read_progress(stored: bytes) -> Progress | None:
         return None
 
 
-def text(stored: bytes | None) -> str | None:
+def _text(stored: bytes | None) -> str | None:
     return None if stored is None else stored.decode(errors="replace")
 
 
@@ -57,7 +57,7 @@ def read_info(store: Store, queue: str, now_ms: int, description: Sequence[Any])
         retried=message.retried,
         last_error=message.error_msg or None,
         last_failed_at=as_datetime(message.last_failed_at),
-        traceback=text(traceback),
+        traceback=_text(traceback),
         timeout=messages.timeout_of(message),
         deadline=as_datetime(messages.deadline_of(message)),
         group=message.group_key or None,
@@ -67,7 +67,7 @@ def read_info(store: Store, queue: str, now_ms: int, description: Sequence[Any])
         completed_at=as_datetime(message.completed_at),
         result=result or None,
         progress=_read_progress(progress) if progress else None,
-        key=text(key) or message.unique_key.removeprefix(store.queue_key(queue, "unique:")) or None,
+        key=_text(key) or message.unique_key.removeprefix(store.queue_key(queue, "unique:")) or None,
         waits_for_key=waits_for_key,
         waits_for_limit=state is TaskState.SCHEDULED and limited == b"%d" % moment_ms,
         cancel_requested=cancel is not None,

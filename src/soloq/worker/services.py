@@ -13,7 +13,6 @@ from soloq.app.limits import Limit
 from soloq.app.middleware import AsyncMiddleware
 from soloq.app.routes import Route
 from soloq.errors import StoreError
-from soloq.store import upkeep
 from soloq.worker.attempt import Attempt, Claim, Surroundings
 from soloq.worker.background import Background, Health
 from soloq.worker.exchanger import Exchanger
@@ -109,16 +108,3 @@ class Services:
     async def close(self) -> None:
         """Finish, once no task is running."""
         await asyncio.gather(self._waiters.close(), *(limiter.close() for limiter in self._limiters.values()))
-
-
-async def enqueue_due(app: App, queues: Sequence[str] | None = None) -> int:
-    """With no worker: take the ticks that are due, and aggregate the ready groups of `queues`, or of all.
-
-    Returns how many tasks that enqueued. A schedule owes no tick from before the first call that saw it.
-    """
-    count = await Scheduler(app).sweep()
-    if app.aggregators:
-        store = app.client.store
-        names = await store.arun(upkeep.queue_names(store)) if queues is None else queues
-        count += await Grouper(app, lambda: names, Health()).sweep()
-    return count
