@@ -76,7 +76,7 @@ def poison(task):
 @app.handler("fault:stuck")
 def stuck(task):
     now = time.time()
-    ledger.write(Fault("a task ignores its time-out", now, now + 60, killed=[os.getpid()]))
+    ledger.write(Fault("a task ignores its timeout", now, now + 60, killed=[os.getpid()]))
     time.sleep(3600)
 
 

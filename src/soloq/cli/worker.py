@@ -68,6 +68,7 @@ def _weights(given: tuple[str, ...], *, strict: bool) -> dict[str, int] | None:
     "queues",
     multiple=True,
     metavar="NAME[=WEIGHT]",
+    show_default=False,
     help='A queue to serve, or many, as in "tenant:*". Repeat it.  [default: those that the app names]',
 )
 @click.option("--strict", is_flag=True, help="Empty the heaviest queue, or else the first, before the next.")
@@ -84,7 +85,7 @@ def _weights(given: tuple[str, ...], *, strict: bool) -> dict[str, int] | None:
     type=float,
     default=30,
     metavar="SECONDS",
-    help="How long a handler may ignore its time-out or a cancel, before its process is drained and killed.",
+    help="How long a handler may ignore its timeout or a cancel, before its process is drained and killed.",
 )
 @click.option(
     "--max-tasks-per-process",

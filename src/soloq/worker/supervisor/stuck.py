@@ -46,7 +46,7 @@ def hung_after(kill_after: float) -> float:
 def complaint(attempt: Attempt) -> str:
     if attempt.ended:
         return f"an on_error hook of task {attempt.id!r} ({attempt.type!r}) does not return"
-    reasons = {Stop.TIMEOUT: "its time-out", Stop.LOST: "the loss of its lease"}
+    reasons = {Stop.TIMEOUT: "its timeout", Stop.LOST: "the loss of its lease"}
     reason = reasons.get(attempt.stop or Stop.CANCEL, "a cancel")
     return f"task {attempt.id!r} ({attempt.type!r}) will not stop after {reason}"
 
