@@ -254,3 +254,19 @@ def test_finished_tasks_go_when_their_time_is_up(client, redis, hand, advance, s
         advance(seconds)
         hand.do_chores()
         assert len(redis.keys("*:t:*")) == left
+
+
+def test_failures_in_one_place_keep_their_own_text_and_other_places_their_own_lines(app, client):
+    @app.handler("t")
+    def handler(task):
+        if task.payload == b"elsewhere":
+            raise OSError("second line")
+        raise KeyError(task.payload)
+
+    handles = client.enqueue_many(Task("t", payload) for payload in (b"one", b"two", b"elsewhere"))
+    burst(app, concurrency=1)
+    one, two, elsewhere = (each.info().traceback for each in handles)
+    assert one.startswith("Traceback (most recent call last):\n")
+    assert one.endswith("KeyError: b'one'\n")
+    assert two == one.replace("b'one'", "b'two'")
+    assert 'raise OSError("second line")' in elsewhere

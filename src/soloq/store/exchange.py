@@ -46,7 +46,7 @@ class Finished(Held, Protocol):
     result: bytes | None
 
 
-class _Request(msgspec.Struct, gc=False):
+class _Request(msgspec.Struct, array_like=True, gc=False):
     worker: str
     wanted: int
     waits: bool

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from soloq.store import Store
 from soloq.store.enqueue import list_queue
 from soloq.store.script import Script
-from soloq.store.steps import Steps
+from soloq.store.steps import Sleep, Steps
 
 _FORWARD = Script("forward")
 _UPKEEP = Script("upkeep")
@@ -46,8 +46,13 @@ def with_chores(store: Store, queues: Sequence[str]) -> Steps[list[str]]:
     return [queue for queue, count in zip(queues, counts, strict=True) if count]
 
 
-def do_chores(store: Store, queue: str, *, out_of_turn: bool = False) -> Steps[dict[str, int]]:
-    """One round, unless another worker has just had it. Returns how much each chore changed."""
+def do_chores(
+    store: Store, queue: str, *, out_of_turn: bool = False, pause: float = 0
+) -> Steps[dict[str, int]]:
+    """One round, unless another worker has just had it. Returns how much each chore changed.
+
+    It rests for `pause` after each step that found nothing to do.
+    """
     base = store.queue_key(queue)
     if not out_of_turn and not (yield from store.call(_UPKEEP, base, {"chore": "turn"}))[0]:
         return {}
@@ -57,7 +62,9 @@ def do_chores(store: Store, queue: str, *, out_of_turn: bool = False) -> Steps[d
         while more and steps_left:
             changed, more = yield from store.call(_UPKEEP, base, {"chore": chore})
             done[chore] += changed
-            steps_left -= not changed
+            if more and not changed:
+                steps_left -= 1
+                yield Sleep(pause)
     # A Go client lists a queue only once, so not again after it was removed.
     if (yield from with_chores(store, [queue])):
         yield from list_queue(store, queue)

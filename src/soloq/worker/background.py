@@ -68,11 +68,12 @@ class Health:
     async def repeat(self, work: Callable[[], Awaitable[object]], every: float) -> None:
         """Do `work` now and then for ever, through outages."""
         while True:
+            began = monotonic()
             try:
                 await work()
             except StoreError as error:
                 self.failed(error)
-            await asyncio.sleep(every)
+            await asyncio.sleep(max(0, began + every - monotonic()))
 
 
 def run_on_new_loop(main: Coroutine[Any, Any, None]) -> None:

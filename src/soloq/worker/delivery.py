@@ -22,7 +22,8 @@ from soloq.store.enqueue import Entry, entry_for, milliseconds
 from soloq.store.groups import Group, Hold, Member, Setback
 from soloq.task import Task
 from soloq.worker.calling import call
-from soloq.worker.endings import asynq_back_off, summary_of
+from soloq.worker.endings import asynq_back_off
+from soloq.worker.tracebacks import summary_of
 
 log = logging.getLogger("soloq.worker")
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import logging
 import random
-import traceback
-from pathlib import Path
 from typing import Any, TypeVar
 
 from soloq import values
@@ -27,13 +25,11 @@ from soloq.store.enqueue import milliseconds
 from soloq.store.exchange import Ending
 from soloq.store.messages import deadline_of
 from soloq.store.tasks import UNREADABLE_TYPE
-from soloq.worker.attempt import Attempt, Stop, valid_text
+from soloq.worker.attempt import Attempt, Stop
+from soloq.worker.tracebacks import summary_of, traceback_of
 
 log = logging.getLogger("soloq.worker")
 
-_LONGEST_ERROR = 2000
-_LONGEST_TRACEBACK = 16000
-_OWN_CODE = f"{Path(__file__).parents[1]}/"
 
 E = TypeVar("E", bound=BaseException)
 
@@ -139,36 +135,7 @@ def _retry_or_archive(app: App, attempt: Attempt, error: BaseException) -> Endin
 
 def _failure(attempt: Attempt, kind: Any, error: BaseException) -> Ending:
     attempt.error = error
-    return Ending(kind, error=summary_of(error), traceback=_traceback(error))
-
-
-def _traceback(error: BaseException) -> str | None:
-    """From where the user's code begins."""
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
-        frames = frames.tb_next
-    if frames is None and error.__context__ is None:
-        return None
-    try:
-        lines = traceback.format_exception(type(error), error, frames)
-    except Exception:
-        # Formatting reads the error's attributes, which may raise.
-        lines = [*traceback.format_tb(frames), summary_of(error)]
-    return _shortened("".join(lines), _LONGEST_TRACEBACK)
-
-
-def summary_of(error: BaseException) -> str:
-    try:
-        text = str(error)
-    except Exception:
-        text = "(its text cannot be shown)"
-    return _shortened(f"{type(error).__name__}: {text}" if text else type(error).__name__, _LONGEST_ERROR)
-
-
-def _shortened(text: str, longest: int) -> str:
-    if len(text) > longest:
-        text = f"{text[: longest // 2]} [... {len(text) - longest} characters ...] {text[-longest // 2 :]}"
-    return valid_text(text)
+    return Ending(kind, error=summary_of(error), traceback=traceback_of(error))
 
 
 def _find(error: BaseException | None, kind: type[E], depth: int = 20) -> E | None:

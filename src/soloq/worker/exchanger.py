@@ -137,8 +137,9 @@ class Exchanger:
                 if self._free and turn.wanted == self._batch:
                     self.open_lane()
                 await self._take(turn)
-                # Lets the attempts just started run, so that the quick ones join the next exchange.
-                await asyncio.sleep(0)
+                if len(turn.queue.finished) < self._batch:
+                    # Lets the attempts just started run, so that the quick ones join the next exchange.
+                    await asyncio.sleep(0)
         finally:
             self._lanes -= 1
             if self.is_idle:

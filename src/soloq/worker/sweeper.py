@@ -27,6 +27,8 @@ _QUEUES_PER_SECOND = 200
 _LONGEST_INTERVAL = 5.0
 # A worker that found another had already forwarded steps back by up to this.
 _YIELD_SECONDS = 0.025
+# Spreads a scan of many uniqueness keys over seconds, so that it never takes much of Redis.
+_SCAN_PAUSE = 0.025
 
 
 class Sweeper:
@@ -197,7 +199,8 @@ class Sweeper:
             self._tend_in(queue, 0)
 
     async def do_chores(self) -> None:
-        for name in await self._store.arun(upkeep.with_chores(self._store, list(self._queues.by_name))):
-            done = await self._store.arun(upkeep.do_chores(self._store, name))
+        names = await self._store.arun(upkeep.with_chores(self._store, list(self._queues.by_name)))
+        for name in names:
+            done = await self._store.arun(upkeep.do_chores(self._store, name, pause=_SCAN_PAUSE / len(names)))
             if mended := done.get("keys", 0) + done.get("lines", 0):
                 log.info("mended %d uniqueness keys in queue %r that other tools had outdated", mended, name)

@@ -87,7 +87,7 @@ class Threads:
         except BaseException as error:
             self._done.append((done, argument, None, error))
         # A traceback holds this frame.
-        del context, argument
+        del context, argument, done
         if not self._waking:
             self._waking = True
             self._loop.call_soon_threadsafe(self._collect)

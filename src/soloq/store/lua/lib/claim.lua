@@ -4,13 +4,16 @@ local LARGEST_CLAIM = 32 * 1024 * 1024
 -- A small sorted set parses every score on each insertion. One long member turns it into a skip list.
 local LONG_MEMBER = string.rep('-', 65)
 
-local function read_claim(hash)
-  if request.waits then return call('HMGET', hash, 'msg', 'state', 'key', 'cancel', 'pending_since') end
+local function read_claim(claims, hash)
+  if claims.with_waits then return call('HMGET', hash, 'msg', 'state', 'key', 'cancel', 'pending_since') end
   return call('HMGET', hash, 'msg', 'state', 'key', 'cancel')
 end
 
-local function new_claims()
-  return { token = lease_score(LEASE_SECONDS), ids = {}, msgs = {}, names = {}, waits = {}, ghosts = {} }
+local function new_claims(with_waits)
+  return {
+    token = lease_score(LEASE_SECONDS), with_waits = with_waits,
+    ids = {}, msgs = {}, names = {}, waits = {}, ghosts = {},
+  }
 end
 
 local function add_claim(claims, id, found)
@@ -24,7 +27,7 @@ local function add_claim(claims, id, found)
 end
 
 local function lease_claims(claims, score)
-  local padded = #claims.ids > 4
+  local padded = #claims.ids > 8
   local members = padded and { '0', LONG_MEMBER } or {}
   for _, id in ipairs(claims.ids) do
     members[#members + 1] = score
@@ -45,7 +48,7 @@ local function claim(worker, wanted, claims)
     end
     local id = popped[index]
     local hash = TASK .. id
-    local found = read_claim(hash)
+    local found = read_claim(claims, hash)
     local starts, changed = found[2] == 'pending' or not found[2], false
     if not found[1] or not starts then
       if not found[1] then call('DEL', hash) end
@@ -56,7 +59,7 @@ local function claim(worker, wanted, claims)
     end
     if starts then
       call('HSET', hash, 'state', 'active', 'owner', owner)
-      add_claim(claims, id, changed and read_claim(hash) or found)
+      add_claim(claims, id, changed and read_claim(claims, hash) or found)
       size = size + #found[1]
     end
   end
@@ -68,12 +71,12 @@ local function claim(worker, wanted, claims)
 end
 
 -- For a call that is sent again: those of its claims that are still held, under a fresh lease.
-local function reclaim(worker, token, ids)
-  local claims = new_claims()
+local function reclaim(worker, token, ids, with_waits)
+  local claims = new_claims(with_waits)
   claims.token = token
   for _, id in ipairs(ids) do
     if holds(worker, id, tonumber(token), call('ZSCORE', Q .. 'lease', id)) then
-      add_claim(claims, id, read_claim(TASK .. id))
+      add_claim(claims, id, read_claim(claims, TASK .. id))
     end
   end
   if #claims.ids > 0 then lease_claims(claims, lease_score(LEASE_SECONDS)) end
