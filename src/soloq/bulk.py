@@ -8,6 +8,7 @@ from collections.abc import AsyncIterable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import copy_context
+from threading import main_thread
 from typing import Any
 
 from soloq import values
@@ -53,8 +54,12 @@ class Bulk:
                 for step in self._full_steps(tasks):
                     if sending is not None:
                         sending.result()
-                    sending = sender.submit(copy_context().run, self._store.run, step)
-                    wait([sending], _HEAD_START)
+                    if main_thread().is_alive():
+                        sending = sender.submit(copy_context().run, self._store.run, step)
+                        wait([sending], _HEAD_START)
+                    else:
+                        # No executor takes work once the interpreter has begun to exit.
+                        self._store.run(step)
                 last = self._cut()
             finally:
                 if sending is not None:

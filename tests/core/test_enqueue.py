@@ -3,6 +3,8 @@
 # ruff: noqa: C408
 
 import asyncio
+import subprocess
+import sys
 import uuid
 from datetime import UTC, datetime, timedelta
 
@@ -251,3 +253,27 @@ def test_exact_due_times_do_not_pile_up_where_no_soloq_worker_forwards(client, r
     client.enqueue(Task("t", at=at + timedelta(hours=2)))
     assert redis.zcard("asynq:{default}:due") == 1
     assert 3600 < redis.ttl("asynq:{default}:due") < 7200
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["atexit.register(send)", "Thread(target=lambda: (main_thread().join(), send())).start()"],
+    ids=["atexit", "thread"],
+)
+def test_a_long_stream_can_be_enqueued_after_the_main_thread_has_ended(url, redis, start):
+    program = (
+        "import atexit, soloq; from threading import Thread, main_thread\n"
+        f"client = soloq.Client({url!r}); client.ping()\n"
+        "send = lambda: client.enqueue_many([soloq.Task('t')] * 600)\n" + start
+    )
+    subprocess.run([sys.executable, "-c", program], timeout=60)
+    assert redis.llen("asynq:{default}:pending") == 600
+
+
+def test_a_stream_over_many_queues_keeps_each_queues_order(client, redis):
+    queues = [f"q{n % 3 if n < 2000 else 0}" for n in range(4000)]
+    handles = client.enqueue_many(Task("t", queue=queue) for queue in queues)
+    assert [handle.queue for handle in handles] == queues
+    for queue in set(queues):
+        ids = [handle.id.encode() for handle in handles if handle.queue == queue]
+        assert redis.lrange(f"asynq:{{{queue}}}:pending", 0, -1)[::-1] == ids

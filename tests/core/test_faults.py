@@ -70,12 +70,13 @@ def test_a_call_that_arrives_after_its_senders_next_is_refused(client, redis):
     assert redis.lrange(Q + "pending", 0, -1) == [b"id2"]
 
 
-@pytest.mark.parametrize("lost", [b"wanted", b"marked"], ids=["claim", "settle"])
+@pytest.mark.parametrize("lost", [Script("exchange").sha, b"marked"], ids=["claim", "settle"])
 def test_a_lost_reply_to_a_worker_costs_no_rerun_and_no_lease(remote, proxy, client, redis, caplog, lost):
     runs, archived = [], []
     remote.handler("t")(lambda task: runs.append(task.payload) or 1 / int(task.payload))
     remote.on_archive(lambda task, error: archived.append(task.payload))
     client.enqueue_many(Task("t", b"%d" % n, task_id=f"marked{n}", max_retry=0) for n in range(6))
+    redis.script_load(Script("exchange").source)
     proxy.drop_next_reply(lost)
     burst(remote, concurrency=2)
     assert (proxy.dropped, sorted(map(int, runs))) == (1, list(range(6)))

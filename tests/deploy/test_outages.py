@@ -106,7 +106,9 @@ def findings(server):
 def test_a_worker_warns_of_eviction_even_where_config_is_forbidden(tmp_path, caplog, policy, at_risk):
     config = "maxmemory 100mb", f"maxmemory-policy {policy}", 'rename-command CONFIG ""'
     with RedisServer(tmp_path, *config) as server:
-        burst(App(server.url), queues=["default"])
+        app = App(server.url)
+        app.handler("t")(print)
+        burst(app)
     (warning,) = (record for record in caplog.records if record.levelno >= logging.WARNING)
     assert f"evict {at_risk}" in warning.getMessage() and "noeviction" in warning.getMessage()
 

@@ -20,7 +20,11 @@ class Verb(NamedTuple):
 
 VERBS = {
     "run": Verb("Queued", "They become pending now, whenever they were due."),
-    "archive": Verb("Archived", "They will not run, unless you run them from the archive."),
+    "archive": Verb(
+        "Archived",
+        "They will not run, unless you run them from the archive. "
+        "It keeps 9,999 tasks, and deletes the oldest beyond that.",
+    ),
     "cancel": Verb("Cancelled", "They are told to stop, and are not retried by soloq's workers."),
     "delete": Verb("Deleted", "This cannot be undone."),
 }
