@@ -65,7 +65,7 @@ class Task:
     def unique_key(self) -> tuple[str, str]:
         """The name of its uniqueness key within a queue, and the text that stands for the payload, if any."""
         unique = self.options.unique
-        if isinstance(unique, Unique):
+        if isinstance(unique, Unique) and (unique.by is not None or unique.key is not None):
             origin = self.origin
             arguments = origin.read_arguments(self.payload) if origin and callable(unique.key) else None
             text = unique.key_text(self, arguments)

@@ -11,7 +11,8 @@ import pytest
 
 from soloq import App, SkipRetry, Task, UsageError, current
 from tests.core.running import counters, each_kind, handle, logged, raising
-from tests.support.workers import burst
+from tests.support.servers import wait_for
+from tests.support.workers import burst, serving
 
 
 def test_an_exact_type_wins_and_then_the_longest_prefix(app, client):
@@ -185,3 +186,19 @@ def test_a_worker_whose_lifespan_fails_claims_nothing(url, redis, lifespan, erro
     with pytest.raises(error):
         burst(app)
     assert (task.info().state, counters(redis)) == ("pending", (0, 0))
+
+
+def test_a_long_def_task_among_quick_ones_holds_none_of_them_up(app, client):
+    ran, released = [], threading.Event()
+
+    @app.handler("t")
+    def handler(task):
+        ran.append(released.wait(60) if task.payload == b"long" else None)
+
+    client.enqueue_many(Task("t", b"long" if number % 50 == 45 else b"") for number in range(200))
+    with serving(app, concurrency=10):
+        try:
+            wait_for(lambda: len(ran) == 196, "the quick tasks")
+        finally:
+            released.set()
+    assert ran.count(True) == 4

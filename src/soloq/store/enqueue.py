@@ -27,7 +27,9 @@ _OUTCOMES = {outcome.encode(): outcome for outcome in Outcome}
 
 
 class Newcomer(msgspec.Struct, omit_defaults=True, gc=False):
-    id: str
+    """What admit must know of a task. Tasks with the same options share one that lacks id, name and label."""
+
+    id: str | None = None
     name: str | None = None
     rule: str | None = None
     label: str | None = None
@@ -40,8 +42,8 @@ class Newcomer(msgspec.Struct, omit_defaults=True, gc=False):
     type: str | None = None
 
 
-Entry: TypeAlias = tuple[str, Newcomer | str, bytes]
-"""A task ready to send: its id, what admit must know of it (its id alone, if nothing), and its message."""
+Entry: TypeAlias = tuple[str, Newcomer | None, bytes, str | None, str | None]
+"""A task ready to send: its id, shared terms (if it needs any), message, and key's name and label."""
 
 
 class Verdict(NamedTuple):
@@ -56,12 +58,8 @@ class Verdict(NamedTuple):
 class _Plan(msgspec.Struct):
     options: Options
     template: bytes
-    is_plain: bool
+    terms: Newcomer | None
     takes_lock: bool
-    rule: str | None
-    lock_for: int | None
-    delay: int | None
-    at: int | None
 
 
 def milliseconds(seconds: float) -> int:
@@ -82,16 +80,18 @@ def _make_plan(type: str, options: Options) -> _Plan:
     unique = options.unique
     if len(_plans) >= _MOST_PLANS:
         _plans.clear()
-    plan = _plans[type] = _Plan(
-        options,
-        message_template(type, options),
-        is_plain=not (unique or options.task_id or options.delay or options.at or options.group),
-        takes_lock=unique.policy == "unique" if isinstance(unique, Unique) else bool(unique),
+    terms = Newcomer(
         rule=rule_of(unique) if isinstance(unique, Unique) else None,
         lock_for=milliseconds(unique) if isinstance(unique, int | float) else None,
         delay=milliseconds(options.delay) or None,
         at=milliseconds(options.at) if options.at else None,
+        group=options.group,
     )
+    if options.task_id:
+        terms.chosen, terms.reuse, terms.type = True, options.reuse_id, type
+    takes_lock = unique.policy == "unique" if isinstance(unique, Unique) else bool(unique)
+    plan = _Plan(options, message_template(type, options), None if terms == Newcomer() else terms, takes_lock)
+    _plans[type] = plan
     return plan
 
 
@@ -125,18 +125,17 @@ def entry_for(store: Store, task: Task) -> Entry:
     if plan is None or (plan.options is not options and not _same_plan(plan.options, options)):
         plan = _make_plan(task.type, options)
     id = options.task_id or new_id()
-    if plan.is_plain:
-        return id, id, complete_message(plan.template, task.payload, id)
-    name = label = lock = None
-    if options.unique:
-        name, label = task.unique_key()
-        label = label[:LONGEST_LABEL] or None
-        if plan.takes_lock:
-            lock = store.queue_key(options.queue, "unique:" + name)
-    newcomer = Newcomer(id, name, plan.rule, label, plan.lock_for, plan.delay, plan.at, options.group)
-    if options.task_id:
-        newcomer.chosen, newcomer.reuse, newcomer.type = True, options.reuse_id, task.type
-    return id, newcomer, complete_message(plan.template, task.payload, id, lock)
+    if options.unique is None:
+        return id, plan.terms, complete_message(plan.template, task.payload, id), None, None
+    name, label = task.unique_key()
+    lock = store.queue_key(options.queue, "unique:" + name) if plan.takes_lock else None
+    message = complete_message(plan.template, task.payload, id, lock)
+    return id, plan.terms, message, name, label[:LONGEST_LABEL] or None
+
+
+def newcomer_of(entry: Entry) -> Newcomer:
+    id, terms, _, name, label = entry
+    return msgspec.structs.replace(terms or Newcomer(), id=id, name=name, label=label)
 
 
 def read_verdict(outcome: bytes, id: bytes, state: bytes | None, frees_in: int) -> Verdict:
@@ -159,10 +158,13 @@ def list_queue(store: Store, queue: str) -> Steps[None]:
 
 def enqueue(store: Store, queue: str, entries: Sequence[Entry]) -> Steps[list[Verdict | None]]:
     """Admit up to STEP tasks in one atomic call. The verdict is None for each that was created."""
-    _, newcomers, messages = zip(*entries, strict=True)
-    unlisted, *others = yield from store.call(
-        _ENQUEUE, store.queue_key(queue), (newcomers, registry_of(store), queue), messages
-    )
+    ids, terms, messages, names, labels = zip(*entries, strict=True)
+    request: tuple[object, ...] = ids, registry_of(store), queue
+    if any(terms):
+        # Reading a table for each task would cost Redis a tenth of its work.
+        changes = {n: each or {} for n, each in enumerate(terms, 1) if n == 1 or each is not terms[n - 2]}
+        request += changes, names, labels if any(labels) else ()
+    unlisted, *others = yield from store.call(_ENQUEUE, store.queue_key(queue), request, messages)
     if unlisted:
         # The tasks are stored, which is what the caller must hear. A later call lists the queue.
         with suppress(StoreError):

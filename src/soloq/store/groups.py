@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from soloq.errors import StoreUnavailableError
 from soloq.store import STEP, Store, messages
-from soloq.store.enqueue import Entry, Verdict, milliseconds, read_verdict
+from soloq.store.enqueue import Entry, Verdict, milliseconds, newcomer_of, read_verdict
 from soloq.store.inspection import glob_escaped
 from soloq.store.link import accepted
 from soloq.store.script import Script
@@ -190,11 +190,10 @@ class Group:
 
     def finish(self, members: Sequence[Member], aggregate: Entry) -> Steps[tuple[bool, Verdict | None]]:
         """Whether the swap was made, and if it was the aggregate that was refused, why."""
-        _, newcomer, message = aggregate
         done, *refusal = yield from self._step(
             "finish",
-            [message, *(member.id for member in members)],
-            newcomer=newcomer,
+            [aggregate[2], *(member.id for member in members)],
+            newcomer=newcomer_of(aggregate),
             digests=[member.digest for member in members],
         )
         return bool(done), read_verdict(*refusal) if refusal else None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from soloq.errors import StoreError
 from soloq.store import Store
-from soloq.store.enqueue import Entry, Verdict, list_queue, read_verdict, registry_of
+from soloq.store.enqueue import Entry, Verdict, list_queue, newcomer_of, read_verdict, registry_of
 from soloq.store.messages import SchedulerEnqueueEvent, SchedulerEntry, timestamp_fields
 from soloq.store.script import Script
 from soloq.store.steps import Command, Steps
@@ -49,7 +49,7 @@ def take(store: Store, queue: str, bids: Sequence[Bid]) -> Steps[tuple[int, list
             "name": bid.name,
             "kept": _KEPT_MS + bid.grace * 1000,
             "tick": bid.tick,
-            "newcomer": bid.entry and bid.entry[1],
+            "newcomer": bid.entry and newcomer_of(bid.entry),
         }
         for bid in bids
     ]

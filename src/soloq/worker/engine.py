@@ -77,7 +77,14 @@ class Engine:
         self._heartbeat = Heartbeat(store, plan.id, concurrency=plan.concurrency, strict=plan.strict)
 
         self.exchanger = exchanger = Exchanger(
-            store, plan.id, self.queues, plan.concurrency, self.surroundings, self._work, health
+            store,
+            plan.id,
+            self.queues,
+            plan.concurrency,
+            self.surroundings,
+            self._work,
+            health,
+            uses_threads=not all(route.is_async for route in app.routes),
         )
         self._services = Services(self)
         on_finish = self._observe if observers else exchanger.finish

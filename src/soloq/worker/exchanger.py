@@ -21,6 +21,8 @@ log = logging.getLogger("soloq.worker")
 
 # With two exchanges in flight, Python and Redis work at the same time.
 _LANES = 2
+# Handing a small batch to a thread and back costs more than that overlap gains.
+_FEWEST_THREADS_SPLIT = 20
 _BLOCK_SECONDS = 2.0
 _REST_SECONDS = 0.5
 # Claims that took this long to arrive may have lost their lease, so they are confirmed first.
@@ -55,6 +57,8 @@ class Exchanger:
         surroundings: Surroundings,
         background: Background,
         health: Health,
+        *,
+        uses_threads: bool,
     ) -> None:
         self._store = store
         self._worker_id = worker_id
@@ -63,7 +67,8 @@ class Exchanger:
         self._background = background
         self._health = health
         self._concurrency = self._free = concurrency
-        self._batch = min(STEP, -(-concurrency // _LANES))
+        is_split = concurrency >= _FEWEST_THREADS_SPLIT or not uses_threads
+        self._batch = min(STEP, -(-concurrency // _LANES) if is_split else concurrency)
         self._unsettled: deque[Queue] = deque()
         self._senders: list[Sender] = []
         self._lanes = 0

@@ -10,11 +10,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
+from time import perf_counter
 from typing import Any, TypeAlias
 
 Done: TypeAlias = Callable[[Any, Any, BaseException | None], None]
 """Gets the argument, then what the function returned or raised."""
 _Work: TypeAlias = tuple[contextvars.Context, Callable[[Any], Any], Any, Done]
+
+_QUICK = 0.0001
+_CHECK_AFTER = 0.002
 
 
 def _resolve(ended: asyncio.Future[Any], _: object, value: Any, error: BaseException | None) -> None:
@@ -29,21 +33,33 @@ class Threads:
         self._work: deque[_Work] = deque()
         # One thread is woken at a time. Waking one for each task costs more than a quick task does.
         self._bell: SimpleQueue[bool] = SimpleQueue()
-        self._ringing = False
+        self._ringing = self._quick = self._checking = False
         self._done: deque[tuple[Done, Any, Any, BaseException | None]] = deque()
         self._threads: list[threading.Thread] = []
-        self._busy = 0
+        self._busy = self._submitted = 0
         self._waking = False
 
     def submit(self, function: Callable[[Any], Any], argument: Any, done: Done) -> None:
         self._busy += 1
+        self._submitted += 1
         if self._busy > len(self._threads):
             thread = threading.Thread(target=self._serve, name=f"soloq-{len(self._threads)}", daemon=True)
             thread.start()
             self._threads.append(thread)
         self._work.append((contextvars.copy_context(), function, argument, done))
-        if not self._ringing:
+        self._ring()
+        if not self._checking:
+            self._checking = True
+            self._loop.call_later(_CHECK_AFTER, self._check, self._submitted)
+
+    def _check(self, submitted_before: int) -> None:
+        """Wake another thread for work that has waited since the last check."""
+        if self._submitted - len(self._work) < submitted_before:
+            self._quick = False
             self._ring()
+        self._checking = bool(self._work)
+        if self._checking:
+            self._loop.call_later(_CHECK_AFTER, self._check, self._submitted)
 
     async def run(self, function: Callable[[Any], Any], argument: Any) -> Any:
         """A thread cannot be interrupted, so a cancellation is held back until the function has ended."""
@@ -66,8 +82,9 @@ class Threads:
         return await value if asyncio.iscoroutine(value) else value
 
     def _ring(self) -> None:
-        self._ringing = True
-        self._bell.put(True)
+        if not self._ringing:
+            self._ringing = True
+            self._bell.put(True)
 
     def _serve(self) -> None:
         while self._bell.get():
@@ -77,15 +94,17 @@ class Threads:
                     self._do(self._work.popleft())
 
     def _do(self, work: _Work) -> None:
-        # This one may take long, so the rest need another thread.
-        if self._work and not self._ringing:
+        # This one may take long, so the rest need another thread. After a quick one, `_check` sees to that.
+        if self._work and not self._quick:
             self._ring()
+        began = perf_counter()
         context, function, argument, done = work
         del work
         try:
             self._done.append((done, argument, context.run(function, argument), None))
         except BaseException as error:
             self._done.append((done, argument, None, error))
+        self._quick = perf_counter() - began < _QUICK
         # A traceback holds this frame.
         del context, argument, done
         if not self._waking:

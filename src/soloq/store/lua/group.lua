@@ -186,7 +186,7 @@ local function bar_to(newcomer, is_member)
   local refused = newcomer.name and examine_key(newcomer, reuses and newcomer.id)
   if refused then
     local member = is_member[refused[2]] and load_task(refused[2])
-    local is_its_own = member and (member.name == newcomer.name or member.lock == Q .. 'unique:' .. newcomer.name)
+    local is_its_own = member and (member.name == newcomer.name or member.lock == LOCKS .. newcomer.name)
     if not is_its_own then return refused end
   end
   return namesake and not reuses and refusal('id_conflict', newcomer.id)
@@ -201,7 +201,6 @@ local function finish()
     if not msg or redis.sha1hex(msg) ~= request.digests[index] then return { 0 } end
     is_member[ids[index]] = true
   end
-  if type(newcomer) == 'string' then newcomer = { id = newcomer } end
   local refused = bar_to(newcomer, is_member)
   if refused then return { 0, unpack(refused) } end
   remove_members(ids)

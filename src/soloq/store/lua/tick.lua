@@ -21,9 +21,8 @@ local function take(row, msg)
     call('HSET', state, 'reserved', whole(now + RESERVED_FOR))
     return { last, enqueued, 1 }
   end
-  local newcomer, outcome = row.newcomer, nil
   if request.registry then call('SADD', request.registry, request.queue) end
-  if type(newcomer) == 'string' then make_pending(newcomer, 'msg', msg) else outcome = admit(newcomer, msg) end
+  local outcome = admit(row.newcomer, msg)
   if not outcome or outcome[1] == 'replaced' then enqueued = math.floor(now) end
   call('HSET', state, 'last', whole(row.tick), 'enqueued', whole(enqueued), 'reserved', '0')
   return { row.tick, enqueued, 1, unpack(outcome or {}) }

@@ -81,12 +81,12 @@ local function replace_waiting(record, state, newcomer, msg)
 end
 
 -- Where only Go servers run a queue, no upkeep removes the records of the Unique() tasks that they finish.
--- So one newcomer in 64 samples the records, and goes on while a quarter of them are outdated.
+-- So one newcomer in 256 samples the records, and goes on while a quarter of them are outdated.
 local glean_turn, samples_left = now_us, STEP / 4
 
 local function glean()
   glean_turn = glean_turn + 1
-  if glean_turn % 64 ~= 0 then return end
+  if glean_turn % 256 ~= 0 then return end
   write_additions()
   while samples_left > 0 do
     samples_left = samples_left - 1
@@ -98,23 +98,19 @@ local function glean()
   end
 end
 
-local moment = math.floor(now)
-
 -- Returns when the task is due, and the name of its lock if it has one.
 local function take_key(newcomer, due, cooling)
-  local name, rule = newcomer.name, newcomer.rule
-  if rule then
-    local record = {
-      policy = policy_of(rule), rule = rule, holder = newcomer.id, label = newcomer.label or '',
-      since = moment, tail = 0, first = moment, rests = 0,
-    }
-    add_record(name, record)
+  local name, policy = newcomer.name, newcomer.rule and policy_of(newcomer.rule)
+  if policy then
+    add_record(name, pack_new_record(policy, newcomer.id, newcomer.label))
     if cooling then due = math.max(due, cooling.rests) end
-    if record.policy.replaces and not newcomer.stored then due = math.max(due, debounced(record)) end
-    if record.policy.name ~= 'unique' then return due end
+    if policy.name == 'debounce' and not newcomer.stored then
+      due = math.max(due, debounced({ policy = policy, first = math.floor(now) }))
+    end
+    if policy.name ~= 'unique' then return due end
   end
   local lock = LOCKS .. name
-  if rule then
+  if policy then
     add_lock(lock, newcomer.id)
   elseif newcomer.lock_for then
     call('SET', lock, newcomer.id, 'PX', whole(math.ceil(newcomer.lock_for + math.max(0, due - now))))
@@ -157,7 +153,7 @@ local function admit(newcomer, msg)
   local due = newcomer.at or (newcomer.delay and now + newcomer.delay) or 0
   local lock
   if held then
-    record.first = moment
+    record.first = math.floor(now)
     join_line(name, record, id)
     return park(id, math.max(due, debounced(record)), fields_of(newcomer, msg, lock))
   end
@@ -169,7 +165,7 @@ local function admit(newcomer, msg)
   else
     join_group(id, group, fields_of(newcomer, msg, lock))
   end
-  if newcomer.rule and not newcomer.stored and policy_of(newcomer.rule).name == 'unique' then glean() end
+  if lock and newcomer.rule and not newcomer.stored then glean() end
 end
 
 -- Admits a task that has given up its key, to run now. The caller unlists it unless this returns a refusal.

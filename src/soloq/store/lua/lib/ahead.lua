@@ -12,16 +12,19 @@ local function write_additions()
   new_records, new_locks = {}, {}
 end
 
-local function look_ahead(newcomers)
-  local names, strings, cooling, takes_locks = {}, {}, Q .. 'cooling:', false
-  for index = 1, #newcomers do
-    local newcomer = newcomers[index]
-    if newcomer.name then
-      names[#names + 1], strings[#names + 1] = newcomer.name, cooling .. newcomer.name
-      takes_locks = takes_locks or not newcomer.rule or policy_of(newcomer.rule).name == 'unique'
+-- Of the `size` places in `all_names`, those of tasks with no key are empty.
+local function look_ahead(all_names, size, terms)
+  local names, strings, count, cooling, takes_locks = {}, {}, 0, Q .. 'cooling:', false
+  for _, each in pairs(terms) do
+    takes_locks = takes_locks or each.lock_for or (each.rule and policy_of(each.rule).name == 'unique')
+  end
+  for index = 1, size do
+    local name = all_names[index]
+    if name then
+      count = count + 1
+      names[count], strings[count] = name, cooling .. name
     end
   end
-  local count = #names
   if count < 2 then return end
   for index = 1, takes_locks and count or 0 do strings[count + index] = LOCKS .. names[index] end
   local records = call('HMGET', Q .. 'keys', unpack(names))
@@ -41,10 +44,10 @@ local function is_untouched(name)
   return answer
 end
 
-local function add_record(name, record)
-  if not untouched then return save_record(name, record) end
+local function add_record(name, packed)
+  if not untouched then return call('HSET', Q .. 'keys', name, packed) end
   local count = #new_records
-  new_records[count + 1], new_records[count + 2] = name, pack_record(record)
+  new_records[count + 1], new_records[count + 2] = name, packed
 end
 
 local function add_lock(lock, id)

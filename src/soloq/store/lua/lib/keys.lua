@@ -13,7 +13,10 @@ local function policy_of(rule)
   if not policy then
     local parts = cjson.decode(rule)
     local name = parts[1]
-    policy = { name = name, period = parts[2], at_most = parts[3], replaces = name == 'latest' or name == 'debounce' }
+    policy = {
+      name = name, period = parts[2], at_most = parts[3], replaces = name == 'latest' or name == 'debounce',
+      packed_rule = cmsgpack.pack(rule),
+    }
     policies[rule] = policy
   end
   return policy
@@ -32,6 +35,13 @@ end
 
 local function pack_record(record)
   return cmsgpack.pack(record.rule, record.holder, record.label, record.since, record.tail, record.first, record.rests)
+end
+
+local NEW_RECORD_END = cmsgpack.pack(math.floor(now), 0, math.floor(now), 0)
+
+-- Only two of a new record's values differ from task to task, and each value is slow to pack.
+local function pack_new_record(policy, holder, label)
+  return policy.packed_rule .. cmsgpack.pack(holder, label or '') .. NEW_RECORD_END
 end
 
 local function record_of(name)
