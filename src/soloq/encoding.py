@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from functools import cache
 from pathlib import PurePath
 from typing import Any
@@ -100,6 +101,21 @@ def encode(value: Any) -> bytes:
             f"cannot write this as JSON: {error}. Use JSON's own types, a dataclass, or a msgspec or "
             "pydantic model; for anything else, pass its id."
         ) from None
+
+
+def encode_finite(value: Any) -> bytes:
+    """For a value that no round trip checks. `encode` would turn NaN and infinity into null."""
+    encoded = encode(value)
+    if b"null" in encoded:
+        try:
+            json.dumps(msgspec.to_builtins(value, str_keys=True, enc_hook=_dump_model), allow_nan=False)
+        except ValueError:
+            raise PayloadError(
+                "JSON cannot hold NaN or infinity: use None or a string in its place"
+            ) from None
+        except TypeError:
+            pass  # Only msgspec.Raw is left, and that is JSON already.
+    return encoded
 
 
 def decoder(kind: Any) -> msgspec.json.Decoder[Any]:

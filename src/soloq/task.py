@@ -45,7 +45,7 @@ class Task:
     @staticmethod
     def json(type: str, value: Any, **options: Unpack[TaskOptions]) -> Task:
         """A task whose payload is `value` as canonical JSON."""
-        return Task(type, encoding.encode(value), **options)
+        return Task(type, encoding.encode_finite(value), **options)
 
     @property
     def headers(self) -> Mapping[str, str]:

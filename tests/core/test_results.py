@@ -158,3 +158,15 @@ def test_progress_and_partial_results_show_during_the_run(app, client):
             Progress(10_000, 20_000, "\\udcffhalf"),
         )
     assert (task.result(), task.info().progress) == (b"partial", Progress(20_000))
+
+
+@pytest.mark.parametrize("number", [float("nan"), float("inf")])
+def test_a_float_that_json_cannot_hold_never_turns_into_null(app, number):
+    with pytest.raises(PayloadError, match="NaN or infinity"):
+        Task.json("t", {"scores": [None, number]})
+    assert Task.json("t", {"scores": [None, "null"]}).payload == b'{"scores":[null,"null"]}'
+
+    handle = app.task(name="score", retention=60)(lambda: {"score": number}).enqueue()
+    burst(app)
+    with pytest.raises(TaskFailedError, match="NaN or infinity"):
+        handle.result(timeout=0)

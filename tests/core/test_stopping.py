@@ -41,7 +41,7 @@ def test_a_deadline_that_passes_during_the_run_ends_the_retries(app, client):
         assert reaches(task, "archived").retried == 0
 
 
-@pytest.mark.parametrize("kind", ["def", "async def", "def under middleware"])
+@pytest.mark.parametrize("kind", ["def", "async def", "to_thread", "def under middleware"])
 def test_a_handler_that_ignores_its_time_out_keeps_its_slot_and_its_key(app, client, kind):
     runs, overdue, go_on = [], threading.Event(), threading.Event()
 
@@ -59,12 +59,15 @@ def test_a_handler_that_ignores_its_time_out_keeps_its_slot_and_its_key(app, cli
         finally:
             await work
 
+    async def unshielded(task):
+        await asyncio.to_thread(stubborn, task)
+
     async def through(task, call_next):
         return await call_next(task)
 
     if "middleware" in kind:
         app.middleware(through)
-    app.handler("t", retry_delay=0)(shielded if kind == "async def" else stubborn)
+    app.handler("t", retry_delay=0)({"async def": shielded, "to_thread": unshielded}.get(kind, stubborn))
     task = Task("t", b"slow", timeout=0.2, unique=True, retention=60)
     slow, _ = client.enqueue_many([task, Task("t", b"next")])
     with serving(app, concurrency=1):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import Enum
@@ -65,6 +66,8 @@ class Attempt(TaskContext):
     route: Route | None = None
     job: asyncio.Task[None] | None = None
     """Its asyncio task, while that may be cancelled."""
+    offshoots: set[Future[Any]] | None = None
+    """Its calls to the loop's default executor that have not ended."""
     stop: Stop | None = None
     stopped_at = 0.0
     ended = False
@@ -163,7 +166,7 @@ class Attempt(TaskContext):
 
     def set_result(self, value: Any) -> None:
         is_raw = isinstance(value, bytes) and not (self.route and self.route.is_typed)
-        result = value if is_raw else encoding.encode(value)
+        result = value if is_raw else encoding.encode_finite(value)
         if len(result) > (largest := self.claim.surroundings.largest_result):
             raise PayloadError(
                 f"the result has {len(result):,} bytes, past the limit of {largest:,}. Store it elsewhere "

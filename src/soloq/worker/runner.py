@@ -19,6 +19,7 @@ from soloq.worker.attempt import Attempt, Stop
 from soloq.worker.background import Background
 from soloq.worker.dispatch import Dispatch
 from soloq.worker.endings import conclude, refusal_to_start
+from soloq.worker.offshoots import outlast
 from soloq.worker.threads import Threads
 
 log = logging.getLogger("soloq.worker")
@@ -74,9 +75,13 @@ class Runner:
             value = None if attempt.stop else await call(argument)
         except BaseException as error:
             attempt.job = None
+            if attempt.offshoots:
+                await outlast(attempt.offshoots)
             self._ended(attempt, None, error)
         else:
             attempt.job = None
+            if attempt.stop and attempt.offshoots:
+                await outlast(attempt.offshoots)
             self._ended(attempt, value, None)
 
     def _thread_ended(self, attempt: Attempt, value: Any, error: BaseException | None) -> None:
