@@ -48,6 +48,15 @@ local function record_of(name)
   return read_record(call('HGET', Q .. 'keys', name))
 end
 
+-- Whether `id` holds the key and may start with no change to it. It spares most claims a table.
+local function simply_holds(id, name)
+  local packed = call('HGET', Q .. 'keys', name)
+  if not packed then return false end
+  local rule, holder, _, _, tail = cmsgpack.unpack(packed)
+  local policy = policy_of(rule)
+  return holder == id and tail == 0 and (policy.period == 0 or policy.name ~= 'latest')
+end
+
 local function save_record(name, record)
   call('HSET', Q .. 'keys', name, pack_record(record))
 end

@@ -25,6 +25,7 @@ local function may_start(id, name, cancelled)
     archive_cancelled(load_task(id))
     return false
   end
+  if simply_holds(id, name) then return true end
   local record = record_of(name)
   if not record or record.holder ~= id then
     if not seek_key(id, name) then return false end
