@@ -13,6 +13,7 @@ from zoneinfo import ZoneInfo
 
 from soloq import values
 from soloq.errors import UsageError
+from soloq.go_durations import duration_text, seconds_in
 
 _SHORTHANDS = {
     "@yearly": "0 0 1 1 *",
@@ -23,8 +24,6 @@ _SHORTHANDS = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
-_UNITS = {"h": 3600, "ms": 1e-3, "m": 60, "s": 1, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
-_AMOUNT = re.compile(rf"([0-9]+\.?[0-9]*|\.[0-9]+)({'|'.join(_UNITS)})")
 _TERM = re.compile(r"(?:[*?]|(\w+)(?:-(\w+))?)(?:/([0-9]+))?", re.ASCII)
 # From one 29 February to the next can be eight years.
 _LONGEST_GAP_DAYS = 8 * 366 + 2
@@ -159,19 +158,9 @@ def split_spec(spec: object) -> tuple[str, tzinfo | None]:
     return " ".join(words), None
 
 
-def duration_text(seconds: float) -> str:
-    """As Go writes a duration."""
-    minutes, rest = divmod(round(seconds, 6), 60)
-    hours, minutes = divmod(int(minutes), 60)
-    start = f"{hours}h{minutes}m" if hours else f"{minutes}m" if minutes else ""
-    return f"{start}{f'{rest:.6f}'.rstrip('0').rstrip('.')}s"
-
-
 def _every(text: str) -> Every:
-    amounts = _AMOUNT.findall(text)
-    if not amounts or "".join(map("".join, amounts)) != text:
+    if (seconds := seconds_in(text)) is None:
         raise ValueError("@every takes a duration in h, m and s, such as 90s or 1h30m")
-    seconds = sum(float(number) * _UNITS[unit] for number, unit in amounts)
     if not 1 <= seconds <= values.LONGEST_DURATION:
         raise ValueError("@every takes from one second to 100 years")
     return Every(round(seconds * 1000))

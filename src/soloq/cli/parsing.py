@@ -10,12 +10,11 @@ from typing import Any
 import click
 
 from soloq.errors import UsageError
+from soloq.go_durations import NUMBER, UNITS, seconds_in
 from soloq.unique import Unique
 from soloq.values import brief
 
-_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
-_PART = re.compile(rf"({_NUMBER})({'|'.join(_UNITS)})")
+_UNITS = {**UNITS, "d": 86400}
 _POLICIES: dict[str, tuple[Callable[..., Unique], range]] = {
     "true": (Unique, range(1)),
     "once_per": (Unique.once_per, range(1, 2)),
@@ -28,11 +27,11 @@ POLICY_HELP = "a duration, true, once_per:PERIOD, latest[:MIN_INTERVAL], debounc
 
 def duration(text: str) -> float:
     """Seconds, from Go's spelling or from a bare number."""
-    if re.fullmatch(_NUMBER, text):
+    if re.fullmatch(NUMBER, text):
         return float(text)
-    if not text or _PART.sub("", text):
+    if (seconds := seconds_in(text, _UNITS)) is None:
         raise UsageError(f"{brief(text)} is not a duration: write it like 90, 1.5s, 10m, 1h30m or 7d")
-    return sum(float(amount) * _UNITS[unit] for amount, unit in _PART.findall(text))
+    return seconds
 
 
 def moment(text: str) -> datetime:
@@ -49,7 +48,7 @@ def uniqueness(text: str, by: list[str] | None = None, key: str | None = None) -
     name, *periods = text.split(":")
     if name in _POLICIES and len(periods) in _POLICIES[name][1]:
         return _POLICIES[name][0](*map(duration, periods), by=by, key=key)
-    if not re.match(_NUMBER, text):
+    if not re.match(NUMBER, text):
         raise UsageError(f"unique must be {POLICY_HELP}, not {brief(text)}")
     if by is not None or key is not None:
         raise UsageError("a timed lock is always on the whole payload: drop by and key, or use a policy")

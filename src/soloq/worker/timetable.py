@@ -13,6 +13,7 @@ from soloq import values
 from soloq.app import App, cron
 from soloq.app.schedules import Provider, Schedule
 from soloq.errors import UsageError
+from soloq.go_durations import duration_text
 from soloq.options import DEFAULTS, Options
 from soloq.store.schedules import Shown
 from soloq.task import Task
@@ -64,7 +65,7 @@ def _asynq_options(options: Options) -> Iterator[str]:
         if isinstance(seconds, Unique):
             yield f"Policy({seconds.policy})"
         elif seconds:
-            yield f"{word}({cron.duration_text(seconds)})"
+            yield f"{word}({duration_text(seconds)})"
     if options.deadline:
         moment = datetime.fromtimestamp(options.deadline, UTC)
         yield f"Deadline({moment.ctime()[:-4]}UTC {moment.year})"
