@@ -1,4 +1,4 @@
-"""soloq demo"""
+"""`soloq demo`."""
 
 from __future__ import annotations
 

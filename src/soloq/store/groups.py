@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from hashlib import sha1
 from time import monotonic
 from typing import Any, NamedTuple
 
 from soloq.errors import StoreUnavailableError
 from soloq.store import STEP, Store, messages
 from soloq.store.enqueue import Entry, Verdict, milliseconds, newcomer_of, read_verdict
-from soloq.store.inspection import glob_escaped
 from soloq.store.link import accepted
+from soloq.store.reading import digest_of, glob_escaped
 from soloq.store.script import Script
 from soloq.store.steps import Broken, Steps
 from soloq.task import Task
@@ -180,7 +179,7 @@ class Group:
             if (message := messages.read_message(stored)) is None:
                 unreadable.append(id)
             else:
-                digest = sha1(stored, usedforsecurity=False).hexdigest()
+                digest = digest_of(stored)
                 members.append(Member(id, digest, messages.task_of(message), message.retried, message.retry))
         return count, members, unreadable
 

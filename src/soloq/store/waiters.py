@@ -12,7 +12,8 @@ from typing import NamedTuple
 from soloq.errors import StoreFullError
 from soloq.info import TaskState
 from soloq.store import STEP, Store
-from soloq.store.inspection import actions, now, read_each, text
+from soloq.store.inspection import actions
+from soloq.store.reading import now, read_each, text
 from soloq.store.steps import Command, Steps
 
 LONGEST_WAIT = 3600

@@ -1,3 +1,5 @@
+"""What INSTALLED_APPS finds, so that manage.py has the `soloq` command."""
+
 from django.apps import AppConfig
 
 

@@ -1,16 +1,15 @@
-"""The inspector's operations, and the few reads that they share."""
+"""The inspector's operations, and the few parts that they share."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
 from typing import Any
 
 from soloq.errors import QueueNotFoundError
 from soloq.info import TaskState
 from soloq.store import Store
 from soloq.store.link import accepted
-from soloq.store.steps import Command, Refusal, Steps
+from soloq.store.reading import glob_escaped
+from soloq.store.steps import Steps
 from soloq.store.upkeep import queue_names
 from soloq.values import brief, spelling_hint
 
@@ -18,10 +17,6 @@ LISTED_STATES = [state for state in TaskState if state is not TaskState.AGGREGAT
 """Those with one list or sorted set for the whole queue, in the order of STATES in lua/inspect/lib.lua."""
 SCAN_STEP = 1000
 _NAMES_HINTED = 20
-
-
-def text(stored: bytes) -> str:
-    return stored.decode(errors="replace")
 
 
 def number(stored: bytes | None) -> int:
@@ -32,22 +27,6 @@ def number(stored: bytes | None) -> int:
 def given(**fields: Any) -> dict[str, Any]:
     """A script's request. What is None is left out."""
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def glob_escaped(literal: str) -> str:
-    return re.sub(r"([*?\[\]\\])", r"\\\1", literal)
-
-
-def now(store: Store) -> Steps[float]:
-    seconds, micros = accepted((yield from store.link.request("", [("TIME",)]))[0])
-    return int(seconds) + (int(micros) + store.session.clock.offset_us) / 1e6
-
-
-def read_each(store: Store, commands: Sequence[Command]) -> Steps[list[Any]]:
-    """Like `Store.scatter`, but a key of the wrong type reads as None."""
-    keyed = [(text(key) if isinstance(key := c[1], bytes) else str(key), c) for c in commands]
-    replies = (yield from store.link.scatter(keyed)) if keyed else []
-    return [None if type(r) is Refusal and r.code == "WRONGTYPE" else accepted(r) for r in replies]
 
 
 def scan_keys(

@@ -20,7 +20,8 @@ from soloq.info import TaskState
 from soloq.snapshots import BulkResult, OnProgress
 from soloq.store import STEP, Store, messages
 from soloq.store.enqueue import LONGEST_LABEL
-from soloq.store.inspection import given, queues, text
+from soloq.store.inspection import given, queues
+from soloq.store.reading import text
 from soloq.store.script import Script
 from soloq.store.steps import Steps
 from soloq.task import Task, key_name

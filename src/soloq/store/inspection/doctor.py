@@ -4,24 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from hashlib import sha1
 from typing import Any
 
 from soloq.snapshots import Diagnosis, OnProgress
 from soloq.store import STEP, Store, messages
 from soloq.store.enqueue import list_queue
-from soloq.store.inspection import (
-    LISTED_STATES,
-    glob_escaped,
-    has_tasks,
-    now,
-    processes,
-    queues,
-    read_each,
-    text,
-)
+from soloq.store.inspection import LISTED_STATES, has_tasks, processes, queues
 from soloq.store.inspection.faults import FAULTS
 from soloq.store.link import Link, accepted
+from soloq.store.reading import digest_of, glob_escaped, now, read_each, text
 from soloq.store.script import Script
 from soloq.store.steps import Steps
 from soloq.store.topology import Topology
@@ -119,7 +110,7 @@ class _Examination:
             message = messages.read_message(stored)
             if message is None or (message.id, message.queue) != (text(id), self.queue):
                 code = "unreadable" if message is None else "misnamed"
-                digest = sha1(stored, usedforsecurity=False).hexdigest()
+                digest = digest_of(stored)
                 yield from self.check("message", [id], code=code, digest=digest, queue=self.queue)
         self.on_step(len(tasks))
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from soloq.errors import TaskStateError
-from soloq.info import TaskState
 from soloq.snapshots import KeyInfo, KeyKind, Page
 from soloq.store import Store
-from soloq.store.inspection import SCAN_STEP, glob_escaped, read_each, scan_keys, text
+from soloq.store.inspection import SCAN_STEP, scan_keys
 from soloq.store.inspection.actions import request_for
 from soloq.store.messages import as_datetime
+from soloq.store.reading import STORED_STATES, glob_escaped, read_each, text
 from soloq.store.script import Script
 from soloq.store.steps import Steps
 
@@ -19,7 +19,6 @@ _DESCRIBE = Script("inspect/keys", writes=False)
 _ACT = Script("inspect/act_on_key", replicated=True)
 _DESCRIBED_AT_ONCE = 200
 _SCANS_FOR_A_PAGE = 10
-_STATES = {state.encode(): state for state in TaskState}
 # The commands that scan and count each index. Keys that expire have none, and are found by their prefix.
 _INDEXES = {"held": ("keys", "HSCAN", "HLEN"), "followed": ("lines", "SSCAN", "SCARD")}
 _PREFIXES = {"cooling": "cooling:", "timed": "unique:"}
@@ -35,7 +34,7 @@ def _read_row(queue: str, row: Sequence[Any]) -> KeyInfo:
         policy=text(policy),
         period=period_ms / 1000,
         holder=text(holder),
-        state=_STATES.get(state),
+        state=STORED_STATES.get(state),
         since=as_datetime(since_ms / 1000),
         waiting=waiting,
         followers=list(map(text, followers)),

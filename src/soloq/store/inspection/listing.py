@@ -8,7 +8,8 @@ from typing import Any
 from soloq.info import TaskInfo, TaskState
 from soloq.snapshots import Page
 from soloq.store import STEP, Store
-from soloq.store.inspection import given, queues, read_each
+from soloq.store.inspection import given, queues
+from soloq.store.reading import read_each
 from soloq.store.script import Script
 from soloq.store.steps import Steps
 from soloq.store.tasks import look, read_info
@@ -50,8 +51,8 @@ def tasks(
     # Reading a type means reading the whole message, so among large tasks a search gets less far.
     steps_left = size if type is None else ceil((end - start) / STEP)
     while True:
-        look, want = min(STEP, end - position), size - len(found)
-        request = given(state=state.value, group=group, type=type, start=position, look=look, want=want)
+        most, want = min(STEP, end - position), size - len(found)
+        request = given(state=state.value, group=group, type=type, start=position, look=most, want=want)
         now_ms, total, seen, described, large = yield from store.call(_LIST, store.queue_key(queue), request)
         yield from _fetch_bytes(store, queue, [described[place - 1] for place in large])
         for description in described:

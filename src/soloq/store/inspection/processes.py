@@ -20,8 +20,8 @@ from soloq.snapshots import (
 )
 from soloq.store import Store, messages
 from soloq.store.cluster import slot_of
-from soloq.store.inspection import now, read_each, text
 from soloq.store.link import accepted
+from soloq.store.reading import now, read_each, text
 from soloq.store.steps import Steps
 from soloq.store.topology import read_info
 

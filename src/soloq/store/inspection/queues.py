@@ -11,7 +11,8 @@ from soloq.errors import StoreFullError
 from soloq.snapshots import DailyStats, DedupCount, GroupInfo, QueueInfo
 from soloq.store import Store
 from soloq.store.enqueue import list_queue
-from soloq.store.inspection import LISTED_STATES, SCAN_STEP, now, number, read_each, text
+from soloq.store.inspection import LISTED_STATES, SCAN_STEP, number
+from soloq.store.reading import now, read_each, text
 from soloq.store.script import Script
 from soloq.store.steps import Steps
 from soloq.store.upkeep import queue_names

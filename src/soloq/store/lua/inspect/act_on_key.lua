@@ -3,7 +3,7 @@
 -- request: {action, name, left (how many followers may still be cancelled)}.
 
 local name = request.name
-local lock = Q .. 'unique:' .. name
+local lock = LOCKS .. name
 local on_key = {}
 
 -- Returns {whether anything was freed}, or {0, holder, its state} if a live task's promise rests on the key.

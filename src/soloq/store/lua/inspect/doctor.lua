@@ -168,7 +168,7 @@ function of_key.g(group)
 end
 
 function of_key.unique(name)
-  local lock = Q .. 'unique:' .. name
+  local lock = LOCKS .. name
   if call('PTTL', lock) ~= -1 or call('HEXISTS', Q .. 'keys', name) == 1 then return end
   if not LIVE[try('HGET', TASK .. call('GET', lock), 'state')] and fault('stuck_lock', name) then call('DEL', lock) end
 end

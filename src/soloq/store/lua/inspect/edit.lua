@@ -37,7 +37,7 @@ return once(function()
   local readmits = false
   local newcomer = { id = task.id, stored = true, name = request.name, rule = rule, label = request.label }
   if request.name ~= request.old_name then
-    local lock, refused = Q .. 'unique:' .. request.name, nil
+    local lock, refused = LOCKS .. request.name, nil
     if LIVE[task.state] then refused, readmits = move_key(task, newcomer) else let_go(task, false) end
     if refused then return refused end
     if values[LOCK] then fields[LOCK] = text_field(LOCK, lock) end

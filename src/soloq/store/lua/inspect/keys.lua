@@ -17,7 +17,7 @@ end
 local function describe_key(name)
   local record = record_of(name)
   if record then return row(name, record, 0, 0) end
-  local lock = Q .. 'unique:' .. name
+  local lock = LOCKS .. name
   local holder = call('GET', lock)
   if holder then
     local left = call('PTTL', lock)
