@@ -1,4 +1,5 @@
 import time
+from enum import Enum
 from uuid import UUID
 
 import pytest
@@ -23,7 +24,17 @@ def test_a_key_tells_its_holder_and_who_waits_however_it_is_named(inspector, app
     assert (info.keys_held, info.waiting_for_key) == (1, 24)
 
 
-@pytest.mark.parametrize("text", [7, UUID(int=7), "line\nbreak" * 500], ids=["int", "uuid", "long"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        7,
+        UUID(int=7),
+        "line\nbreak" * 500,
+        Enum("Plan", {"PRO": "pro"}, type=str).PRO,
+        Enum("Tier", "ONE", type=int).ONE,
+    ],
+    ids=["int", "uuid", "long", "text enum", "int enum"],
+)
 def test_a_key_is_found_by_whatever_its_function_gave(inspector, client, text):
     id = client.enqueue(Task("t", unique=Unique(key=lambda task: text))).id
     assert inspector.key("t", text).holder == id

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias, get_args
+from functools import partial
+from typing import Any, TypeAlias, cast, get_args
 from uuid import UUID
 
 from soloq import encoding, values
 from soloq.errors import UsageError
 from soloq.inspector import checks
 from soloq.inspector.operation import operation
-from soloq.inspector.queues import Scoped
+from soloq.inspector.paging import across_pages
+from soloq.inspector.scoped import Scoped
 from soloq.snapshots import KeyInfo, KeyKind, Page
-from soloq.store import STEP
 from soloq.store.inspection import keys
 from soloq.store.steps import Steps
 from soloq.task import Task, key_name
@@ -33,7 +34,8 @@ def _locate(key: Task | str, text: KeyText | None, queue: str | None) -> tuple[s
     if isinstance(text, bytes):
         name = key_name(name, text)
     elif text is not None:
-        name = key_name(name, str(Unique(key=str(text)).key).encode())
+        # The policy spells the key, since `str` would give an enum's member its name in place of its value.
+        name = key_name(name, str(Unique(key=cast(str, text)).key).encode())
     return checks.optional_name("queue", queue) or "default", name
 
 
@@ -68,11 +70,7 @@ class KeyMethods(Scoped):
 
     def iter_keys(self, queue: str, kind: KeyKind = "held", *, type: str | None = None) -> Iterator[KeyInfo]:
         """Page after page. A key that stays throughout is seen at least once."""
-        cursor: int | None = 0
-        while cursor is not None:
-            page = self.keys(queue, kind, type=type, size=STEP, cursor=cursor)
-            yield from page
-            cursor = page.next_cursor
+        return across_pages(partial(self.keys, queue, kind, type=type))
 
     @operation
     def cancel_key(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from soloq import values
@@ -12,9 +13,9 @@ from soloq.errors import PayloadError, TaskNotFoundError, UsageError
 from soloq.info import TaskInfo, TaskState
 from soloq.inspector import checks
 from soloq.inspector.operation import operation
-from soloq.inspector.queues import Scoped
+from soloq.inspector.paging import across_pages
+from soloq.inspector.scoped import Scoped
 from soloq.snapshots import BulkResult, OnProgress, Page
-from soloq.store import STEP
 from soloq.store.enqueue import milliseconds
 from soloq.store.inspection import actions, listing
 from soloq.store.inspection.actions import STATES_FOR, Action
@@ -68,11 +69,7 @@ class TaskMethods(Scoped):
         self, queue: str, state: TaskState | str, *, group: str | None = None, type: str | None = None
     ) -> Iterator[TaskInfo]:
         """Page after page. If tasks leave the state meanwhile, some that stay may be missed."""
-        cursor: int | None = 0
-        while cursor is not None:
-            page = self.tasks(queue, state, group=group, type=type, size=STEP, cursor=cursor)
-            yield from page
-            cursor = page.next_cursor
+        return across_pages(partial(self.tasks, queue, state, group=group, type=type))
 
     @operation
     def run_task(self, queue: str, id: str) -> Steps[None]:

@@ -1,0 +1,24 @@
+"""What the inspector's groups of methods share: finding out which queues a call means."""
+
+from collections.abc import Iterable
+
+from soloq.client import StoreUser
+from soloq.inspector import checks
+from soloq.store.inspection import queues, require_queue
+from soloq.store.steps import Steps
+
+
+class Scoped(StoreUser):
+    def _known(self, queue: str) -> Steps[str]:
+        queue = checks.name("queue", queue)
+        yield from require_queue(self.store, queue)
+        return queue
+
+    def _chosen(self, given: Iterable[str] | None) -> Steps[list[str]]:
+        chosen = None if given is None else checks.names("a queue's name", given)
+        listed = yield from queues.names(self.store)
+        if chosen is None:
+            return listed
+        for queue in set(chosen).difference(listed):
+            yield from require_queue(self.store, queue)
+        return chosen
