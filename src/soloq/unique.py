@@ -16,7 +16,7 @@ from soloq.values import Duration
 
 Policy: TypeAlias = Literal["unique", "once_per", "latest", "debounce", "serial"]
 By: TypeAlias = str | Iterable[str] | None
-Key: TypeAlias = str | Callable[..., str | int | UUID] | None
+Key: TypeAlias = str | int | UUID | Callable[..., str | int | UUID] | None
 
 _PLACEHOLDER = re.compile(r"\{(\w+)[^{}]*\}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -40,8 +40,7 @@ class Unique:
         if by is not None and key is not None:
             raise UsageError("Unique takes by= or key=, not both")
         if by is not None:
-            listed = by if isinstance(by, Iterable) and not isinstance(by, str) else [by]
-            by = tuple(sorted({values.name("a name in by=", field) for field in listed}))
+            by = tuple(sorted(set(values.field_names(by))))
         self.policy: Policy = "unique"
         self.period: float = 0
         self.at_most: float | None = None

@@ -55,10 +55,20 @@ def name(what: str, value: object) -> str:
     return str.__str__(value)
 
 
+def without_braces(what: str, text: str) -> str:
+    if "{" in text or "}" in text:
+        raise UsageError(f"{what} {text!r} holds a brace, which Redis reads as a hash tag: remove it")
+    return text
+
+
+def field_names(by: object) -> tuple[str, ...]:
+    """What by= gives: one name, or several."""
+    listed = by if isinstance(by, Iterable) and not isinstance(by, str) else [by]
+    return tuple(name("a name in by=", field) for field in listed)
+
+
 def queue_name(value: object, *, wildcard: bool = False) -> str:
-    queue = name("queue", value)
-    if "{" in queue or "}" in queue:
-        raise UsageError(f"queue {queue!r} holds a brace, which Redis reads as a hash tag: remove it")
+    queue = without_braces("queue", name("queue", value))
     if "*" in queue and not wildcard:
         raise UsageError(f"queue {queue!r} holds a '*', which only workers may use: name one queue")
     return queue

@@ -37,17 +37,14 @@ class Limit:
         per: Duration | None = None,
         by: str | Iterable[str] = (),
     ) -> None:
-        self.name = values.name("a limit's name", name)
-        if "{" in name or "}" in name:
-            raise UsageError(f"limit {name!r} holds a brace, which Redis reads as a hash tag: remove it")
+        self.name = values.without_braces("limit", values.name("a limit's name", name))
         if rate is None and (concurrent is None or per is not None):
             wanted = "concurrent= or rate=" if per is None else "rate= to go with per="
             raise UsageError(f"limit {name!r} needs {wanted}")
         self.concurrent = None if concurrent is None else values.count("concurrent", concurrent, least=1)
         self.rate = None if rate is None else values.count("rate", rate, least=1, most=_HIGHEST_RATE)
         self.per = values.seconds("per", 1 if per is None else per, positive=True)
-        listed = by if isinstance(by, Iterable) and not isinstance(by, str) else [by]
-        self.by = tuple(values.name("a name in by=", field) for field in listed)
+        self.by = values.field_names(by)
 
     def __repr__(self) -> str:
         given = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, TypeAlias, cast, get_args
+from typing import Any, TypeAlias, get_args
 from uuid import UUID
 
 from soloq import encoding, values
@@ -35,7 +35,7 @@ def _locate(key: Task | str, text: KeyText | None, queue: str | None) -> tuple[s
         name = key_name(name, text)
     elif text is not None:
         # The policy spells the key, since `str` would give an enum's member its name in place of its value.
-        name = key_name(name, str(Unique(key=cast(str, text)).key).encode())
+        name = key_name(name, str(Unique(key=text).key).encode())
     return checks.optional_name("queue", queue) or "default", name
 
 

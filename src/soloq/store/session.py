@@ -7,7 +7,6 @@ import secrets
 from typing import NamedTuple
 
 from soloq import values
-from soloq.errors import UsageError
 from soloq.store.clock import clock_of
 from soloq.store.drivers import AsyncDriver, SyncDriver
 from soloq.store.link import Link
@@ -28,10 +27,7 @@ class Settings(NamedTuple):
 
 
 def checked_prefix(value: object) -> str:
-    prefix = values.name("prefix", value)
-    if "{" in prefix or "}" in prefix:
-        raise UsageError(f"prefix {prefix!r} holds a brace, which Redis reads as a hash tag: remove it")
-    return prefix
+    return values.without_braces("prefix", values.name("prefix", value))
 
 
 class Sender:

@@ -11,6 +11,7 @@ from soloq.encoding import DECODE_ERRORS
 from soloq.info import Progress, TaskInfo, TaskState
 from soloq.store import Store, messages
 from soloq.store.messages import as_datetime
+from soloq.store.reading import STORED_STATES
 from soloq.store.script import Script
 from soloq.store.steps import Steps
 
@@ -18,7 +19,6 @@ UNREADABLE_TYPE = "soloq:unreadable"
 
 _LOOK = Script("look", writes=False)
 _CANCEL = Script("cancel")
-_STATES = {state.encode(): state for state in TaskState}
 
 
 def _read_progress(stored: bytes) -> Progress | None:
@@ -36,7 +36,7 @@ def read_info(store: Store, queue: str, now_ms: int, description: Sequence[Any])
     """From `describe` in lua/lib/describe.lua. None if there is no such task."""
     id, moment_ms, stored_state, stored, *extras = description
     result, progress, traceback, traceback_of, key, parked, cancel, limited = extras
-    if (state := _STATES.get(stored_state)) is None:
+    if (state := STORED_STATES.get(stored_state)) is None:
         return None
     message = messages.read_message(stored) or messages.TaskMessage(type=UNREADABLE_TYPE, payload=stored)
     # A Go server replaces the error, and knows nothing of the traceback.
@@ -94,4 +94,4 @@ def cancel(store: Store, queue: str, id: str) -> Steps[tuple[TaskState | None, b
     """Returns the state that the task was in, and whether it is or will be archived as cancelled."""
     request = {"id": id, "go_channel": store.global_key("cancel")}
     state, cancelled = yield from store.call(_CANCEL, store.queue_key(queue), request)
-    return _STATES.get(state), bool(cancelled)
+    return STORED_STATES.get(state), bool(cancelled)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
-
 from soloq.store import Store
 from soloq.store.link import accepted
+from soloq.store.reading import glob_escaped
 from soloq.store.steps import Steps
 
 
 def _keys(store: Store, pattern: str) -> Steps[list[str]]:
-    prefix = re.sub(r"[\\*?\[\]]", r"\\\g<0>", store.session.prefix)
+    prefix = glob_escaped(store.session.prefix)
     found = yield from store.link.request_each([("KEYS", f"{prefix}:{pattern}")])
     return [key.decode() for (reply,) in found.values() for key in accepted(reply)]
 

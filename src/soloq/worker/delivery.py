@@ -14,7 +14,6 @@ import msgspec
 from soloq import values
 from soloq.admission import conflict_error
 from soloq.app import App
-from soloq.app.arguments import UnfitPayloadError
 from soloq.app.groups import Aggregator
 from soloq.errors import LeaseExpiredError, StoreError, UsageError
 from soloq.options import DEFAULTS
@@ -22,7 +21,7 @@ from soloq.store.enqueue import Entry, entry_for, milliseconds
 from soloq.store.groups import Group, Hold, Member, Setback
 from soloq.task import Task
 from soloq.worker.calling import call
-from soloq.worker.endings import asynq_back_off
+from soloq.worker.endings import asynq_back_off, unreadable_error
 from soloq.worker.tracebacks import summary_of
 
 log = logging.getLogger("soloq.worker")
@@ -65,9 +64,7 @@ class Delivery:
         # Half, so that an aggregate that joins the payloads is within the limit.
         count, members, unreadable = await arun(group.read(order[:size], self._app.client.max_payload // 2))
         if unreadable:
-            error = UnfitPayloadError(
-                "the stored message is unreadable; it is kept in the field unreadable_msg"
-            )
+            error = unreadable_error()
             await self._set_back(
                 {Setback(id, summary_of(error), unreadable=True): error for id in unreadable}
             )

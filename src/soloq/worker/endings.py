@@ -39,10 +39,14 @@ def asynq_back_off(retried: int, error: BaseException | None = None) -> float:
     return min(retried**4 + 15 + random.randrange(30) * (retried + 1), values.LONGEST_DURATION)
 
 
+def unreadable_error() -> UnfitPayloadError:
+    return UnfitPayloadError("the stored message is unreadable; it is kept in the field unreadable_msg")
+
+
 def refusal_to_start(attempt: Attempt) -> BaseException | None:
     """Why the handler must not be called at all."""
     if attempt.message.type == UNREADABLE_TYPE:
-        return UnfitPayloadError("the stored message is unreadable; it is kept in the field unreadable_msg")
+        return unreadable_error()
     if attempt.ends_at <= attempt.claim.local_time:
         return TaskTimeoutError("the task's deadline passed before it could start")
     return None
