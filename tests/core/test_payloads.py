@@ -107,7 +107,7 @@ def taking(kind):
         (list[Lean], [Lean(), Lean(1, set(Colour))]),
         (Model | None, Model(UserID=1, tags={"b", "a"})),
     ],
-    ids=lambda value: str(value)[:20].replace("\0", "") if not isinstance(value, set) else "set",
+    ids=lambda value: type(value).__name__,
 )
 def test_a_value_arrives_as_it_went_in(kind, value):
     job, arrives = taking(kind)
