@@ -13,6 +13,7 @@ from soloq.store.steps import PASSING, Broken, Command, Node, Refusal, Send, Sle
 from soloq.store.topology import Topology, ask
 
 _EXPLAINED = {"ASK": "the queue's slot is being migrated", "READONLY": "READONLY: this server is a replica"}
+_NO_ANSWER = Refusal("CLUSTERDOWN", "no answer from this shard")
 _FIRST_PAUSE = 0.01
 _LONGEST_PAUSE = 1.0
 _LAST_TRY = 0.5
@@ -123,7 +124,7 @@ class Link:
         deadline = monotonic() + self.timeout
         shares: dict[Node, list[int]] = {}
         for n in positions:
-            replies[n] = Refusal("CLUSTERDOWN", "no answer from the server of this key")
+            replies[n] = _NO_ANSWER
         with suppress(Broken):
             for n in positions:
                 shares.setdefault((yield from self.topology.locate(requests[n][0], deadline)), []).append(n)
@@ -138,8 +139,16 @@ class Link:
                 if type(answer) is Refusal and answer.code in PASSING:
                     self.topology.doubt(node, answer)
 
-    def request_each(self, commands: Sequence[Command]) -> Steps[dict[Node, list[Any]]]:
-        """Pipeline `commands`, which name no key, to every primary."""
+    def request_each(
+        self, commands: Sequence[Command], *, patient: bool = True
+    ) -> Steps[dict[Node, list[Any]]]:
+        """Pipeline `commands`, which name no key, to every primary.
+
+        Unless `patient`, one shard that answers is enough. The replies of a silent one are refusals.
+        """
+        if self.topology.sharded and not patient:
+            with suppress(Broken):
+                return (yield from self._ask_each(commands))
         # Finding the primaries is a single try, so first wait for the servers as any request does.
         yield from self.request("", [("PING",)])
         try:
@@ -150,6 +159,16 @@ class Link:
         for node in nodes:
             direct = Link(Topology(node), name=repr(node), timeout=self.timeout, min_replicas=0)
             replies[node] = yield from direct.request("", commands)
+        return replies
+
+    def _ask_each(self, commands: Sequence[Command]) -> Steps[dict[Node, list[Any]]]:
+        replies, silence = {}, [_NO_ANSWER] * len(commands)
+        for node in (yield from self.topology.primaries(monotonic() + self.timeout)):
+            replies[node] = silence
+            with suppress(Broken):
+                replies[node] = yield from ask(node, commands, monotonic() + self.timeout)
+        if all(answers is silence for answers in replies.values()):
+            raise Broken("no shard answers", sent=False)
         return replies
 
     def _gave_up(self, cause: str, *, unknown: bool) -> StoreError:

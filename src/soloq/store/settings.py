@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from soloq.store.link import Link
-from soloq.store.steps import Node, Refusal, Steps
+from soloq.store.steps import PASSING, Node, Refusal, Steps
 from soloq.store.topology import read_info
 
 _OLDEST = (6, 2)
@@ -28,8 +28,11 @@ class _Linked(Protocol):
 def check_server(store: _Linked) -> Steps[list[Finding]]:
     """What is wrong with each primary. An error means that soloq cannot work there."""
     findings: list[Finding] = []
-    for node, (reply,) in (yield from store.link.request_each([("INFO",)])).items():
-        if isinstance(reply, Refusal):
+    for node, (reply,) in (yield from store.link.request_each([("INFO",)], patient=False)).items():
+        if isinstance(reply, Refusal) and reply.code in PASSING:
+            text = f"Redis at {node} does not answer, so its queues wait and its settings were not checked."
+            findings.append(Finding("warning", text))
+        elif isinstance(reply, Refusal):
             text = f"Redis at {node} refuses INFO, so its version and eviction policy were not checked."
             findings.append(Finding("advice", text))
         else:

@@ -9,12 +9,15 @@ from soloq.store.link import accepted
 from soloq.store.steps import PASSING, Refusal, Steps
 
 _SIGNS = "pending", "scheduled", "retry", "due", "lease"
+"""Of waiting or running tasks."""
 
 
-def survey(store: Store, queues: Sequence[str], *, patient: bool) -> Steps[dict[str, bool]]:
-    """Whether each has waiting or running tasks. Unless `patient`, those on a silent shard are left out."""
+def survey(
+    store: Store, queues: Sequence[str], *, patient: bool, signs: Sequence[str] = _SIGNS
+) -> Steps[dict[str, bool]]:
+    """Whether each has any of the keys `signs`. Unless `patient`, those on a silent shard are left out."""
     bases = map(store.queue_key, queues)
-    requests = [(base, ("EXISTS", *[base + sign for sign in _SIGNS])) for base in bases]
+    requests = [(base, ("EXISTS", *[base + sign for sign in signs])) for base in bases]
     replies = yield from store.link.scatter(requests, patient=patient)
     return {
         queue: bool(accepted(reply))

@@ -13,9 +13,18 @@ from time import monotonic
 from typing import Any
 
 from soloq.app import App
-from soloq.errors import LeaseExpiredError, StoreError, StoreFullError, TaskCancelledError, TaskTimeoutError
+from soloq.errors import (
+    LeaseExpiredError,
+    OutcomeUnknownError,
+    StoreError,
+    StoreFullError,
+    StoreUnavailableError,
+    TaskCancelledError,
+    TaskTimeoutError,
+)
 from soloq.store import upkeep
 from soloq.store.heartbeat import Heartbeat, Running
+from soloq.store.impatient import impatiently
 from soloq.store.steps import Steps
 from soloq.worker.attempt import Attempt, Claim, Stop, Surroundings
 from soloq.worker.background import Background, Health, wait_for_event
@@ -118,9 +127,9 @@ class Engine:
         self.quiet()
 
     async def serve(self, on_started: Callable[[], None]) -> None:
-        # A full Redis needs workers most of all.
-        with suppress(StoreFullError):
-            await self.store.arun(self._beat([]))
+        # A full Redis needs workers most of all, and a shard that is down must not keep them from the others.
+        with suppress(StoreFullError, StoreUnavailableError, OutcomeUnknownError):
+            await self.store.arun(impatiently(self.store, self._beat([])))
         self._pulse.start()
         pulse_ended = asyncio.wrap_future(self._pulse.ended)
         pulse_ended.add_done_callback(self._on_pulse_ended)
@@ -145,7 +154,7 @@ class Engine:
         self.store.session.subscriber.close()
         if self.health.error is None:
             with suppress(StoreError):
-                await self.store.arun(self._heartbeat.clear())
+                await self.store.arun(impatiently(self.store, self._heartbeat.clear()))
         if self._crash is not None:
             raise self._crash
 

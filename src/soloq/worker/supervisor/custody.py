@@ -12,6 +12,7 @@ from soloq.store import STEP, Store, leases, upkeep
 from soloq.store.exchange import Ending, exchange
 from soloq.store.leases import LEASE_SECONDS, Lease
 from soloq.store.steps import Steps
+from soloq.store.survey import survey
 from soloq.worker.attempt import Attempt, Claim, Stop, Surroundings
 from soloq.worker.background import Health
 from soloq.worker.queues import Queues
@@ -38,6 +39,8 @@ class Custody:
         self._surroundings = Surroundings(0, lambda _: None)
         self._attempts: dict[Lease, Attempt] = {}
         """What the silent process holds, rebuilt from the store."""
+        self._sees_all = True
+        """Whether every shard answered the last look."""
 
     async def watch(self) -> None:
         """Until cancelled. Looks are counted, not seconds, since this process may have been frozen too."""
@@ -64,25 +67,33 @@ class Custody:
                 for attempt in overdue:
                     log.error("%s, so its silent process is killed", stuck.complaint(attempt))
                 return process.kill([])
-            if not self._attempts and silent_for > stuck.hung_after(self._kill_after):
+            if self._sees_all and not self._attempts and silent_for > stuck.hung_after(self._kill_after):
                 log.error("worker process %d holds no task and is hung, so it is killed", process.pid)
                 return process.kill([])
 
-    def _busy_queues(self) -> Steps[list[str]]:
+    def _busy_queues(self, *, patient: bool) -> Steps[list[str]]:
+        """Unless `patient`, a shard that is down does not let the leases on the others run out."""
         if self._queues.has_wildcards:
             self._queues.match((yield from upkeep.queue_names(self._store)))
-        return (yield from leases.with_leases(self._store, list(self._queues.by_name)))
+        names = list(self._queues.by_name)
+        # Twice, as a supervisor seldom asks: its first look may only show that a queue has moved.
+        for _ in range(2):
+            found = yield from survey(self._store, names, patient=patient, signs=["lease"])
+            self._sees_all = len(found) == len(names)
+            if self._sees_all:
+                break
+        return [name for name, has_leases in found.items() if has_leases]
 
-    def _renew_all(self) -> Steps[dict[Lease, tuple[float, bool]]]:
+    def _renew(self, queues: list[str]) -> Steps[dict[Lease, tuple[float, bool]]]:
         found = {}
-        for queue in (yield from self._busy_queues()):
+        for queue in queues:
             found.update(
                 (yield from leases.by_owner(self._store, queue, self._process.worker_id, ends=False))
             )
         return found
 
     def _stand_in(self) -> Steps[None]:
-        found = yield from self._renew_all()
+        found = yield from self._renew((yield from self._busy_queues(patient=False)))
         now = monotonic()
         attempts = {lease: attempt for lease, attempt in self._attempts.items() if lease in found}
         new = [lease for lease in found if lease not in attempts]
@@ -97,10 +108,17 @@ class Custody:
 
     def settle(self) -> Steps[int]:
         """Once the process is dead. Safe to repeat. Returns how many tasks it held."""
-        process, store = self._process, self._store
+        held = yield from self._settle((yield from self._busy_queues(patient=False)))
+        # After a crash, a lease that runs out comes to the same. A handover is worth waiting for.
+        if not self._sees_all and self._process.handover is not None:
+            held += yield from self._settle((yield from self._busy_queues(patient=True)))
+        return held
+
+    def _settle(self, queues: list[str]) -> Steps[int]:
+        process, store, handover = self._process, self._store, self._process.handover
         verdicts: dict[str, dict[bytes, Ending]] = {}
         direct: dict[str, list[Left]] = {}
-        for left in [] if process.handover is None else (yield from self._left_behind(process.handover)):
+        for left in [] if handover is None else (yield from self._left_behind(handover, queues)):
             if left.ending is not None and left.ending.kind in _FOR_A_WORKER:
                 verdicts.setdefault(left.queue, {})[left.raw_id] = left.ending
             else:
@@ -110,16 +128,16 @@ class Custody:
             for start in range(0, len(finished), STEP):
                 yield from exchange(store, queue, process.worker_id, finished[start : start + STEP], 0)
         cause = f"soloq: the task's worker process {process.fate}"
-        for queue in (yield from self._busy_queues()):
+        for queue in queues:
             ended = yield from leases.by_owner(
                 store, queue, process.worker_id, ends=True, cause=cause, verdicts=verdicts.get(queue)
             )
             held += len(ended)
         return held
 
-    def _left_behind(self, handover: list[Left]) -> Steps[list[Left]]:
+    def _left_behind(self, handover: list[Left], queues: list[str]) -> Steps[list[Left]]:
         # The app's own retry_delay is out of reach here, so Asynq's back-off stands in.
         charged = [stuck.as_stopped(App(), a) for a in stuck.overdue(self._attempts.values(), 0)]
         known = {Lease(left.queue, left.raw_id, left.token): left for left in [*charged, *handover]}
-        held = yield from self._renew_all()
+        held = yield from self._renew(queues)
         return [known.get(lease) or Left(*lease, Ending("requeue")) for lease in held]
