@@ -92,6 +92,13 @@ def hold_the_lock(task):
     ctypes.PyDLL(None).open(bytes(FOLDER / "pipe"), os.O_RDONLY)
 
 
+@app.handler("leave behind")
+async def leave_behind(task):
+    """The function that it names runs on the event loop, outside any task, at the signal USR1."""
+    loop, culprit = asyncio.get_running_loop(), globals()[task.payload.decode()]
+    loop.add_signal_handler(signal.SIGUSR1, culprit, task)
+
+
 @app.handler("die")
 def die(task):
     os.kill(os.getpid(), signal.SIGKILL)

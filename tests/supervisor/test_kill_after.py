@@ -1,8 +1,11 @@
 """Handlers that will not stop."""
 
+import signal
+
 import pytest
 
-from tests.supervisor.command import alive
+from tests.supervisor.command import alive, send
+from tests.support.servers import wait_for
 
 
 def test_a_process_with_a_stuck_thread_is_drained_and_killed_and_only_that_task_is_charged(scene):
@@ -63,3 +66,21 @@ def test_an_error_hook_that_hangs_does_not_keep_its_task_for_ever(scene):
     scene.start("--kill-after=0")
     info = scene.reaches(scene.enqueue("fail", "hang the hook", timeout=1), "retry")
     assert (info.retried, info.last_error) == (1, "ValueError: hang the hook")
+
+
+@pytest.mark.parametrize(
+    ("culprit", "complaint"),
+    [("deaf", "something other than a task blocks"), ("hold_the_lock", "holds no task and is hung")],
+)
+def test_a_process_that_hangs_with_no_task_is_replaced(scene, culprit, complaint):
+    # It would otherwise be given a whole lease.
+    (scene.folder / "sitecustomize.py").write_text(
+        "from soloq.worker.supervisor import stuck\nstuck.LEASE_SECONDS = 1"
+    )
+    worker = scene.start("--kill-after=0", PYTHONPATH=str(scene.folder))
+    scene.reaches(scene.enqueue("leave behind", culprit), "completed")
+    hung = scene.pids("start leave behind")
+    send(hung, signal.SIGUSR1)
+    wait_for(lambda: worker.records(complaint), "the complaint")
+    wait_for(lambda: not alive(hung), "the process to be killed")
+    scene.reaches(scene.enqueue("quick"), "completed")
