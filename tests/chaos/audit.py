@@ -128,7 +128,7 @@ class _Audit:
         for earlier, later in pairwise(attempts):
             if earlier.how == "again":
                 continue
-            if fault := self._excuse(earlier, later, "killed", "stalled"):
+            if fault := self._excuse(earlier, later, "killed", "stalled") or self._stale(later):
                 self.report.reruns[fault.name] += 1
             else:
                 self._problem("unexplained rerun", earlier, later)

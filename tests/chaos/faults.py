@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from soloq import Client, Task
+from soloq.store.script import Script
 from tests.chaos.policies import PAST_A_LEASE, QUEUES
 from tests.supervisor.command import send
 from tests.support.servers import wait_for
@@ -143,7 +144,8 @@ def cut_connections(store, chance):
 
 def _drop_replies(store, cut):
     # Only enqueues carry the first, and only claims and settlements the second.
-    for dropped in [store.proxy.drop_next_reply(part, cut=cut) for part in (b'"key":', b"wanted")]:
+    parts = b'"key":', Script("exchange").sha
+    for dropped in [store.proxy.drop_next_reply(part, cut=cut) for part in parts]:
         dropped.wait(2)
 
 

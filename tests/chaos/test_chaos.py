@@ -10,7 +10,7 @@ from tests.chaos.ledger import End, Fault, Request, Start
 def test_every_promise_holds_through_one_of_each_quick_fault(tmp_path):
     (plan,) = plans.SHORT
     report = stage.run(plan, 1, tmp_path / "run")
-    assert report.problems == []
+    assert not report.problems, "\n".join(report.problems)
     assert report.outcomes["created"] >= plan.tasks
     assert min(report.outcomes[outcome] for outcome in ("replaced", "duplicate", "id_conflict")) > 0
     assert len(report.faults) == len(plan.faults)

@@ -16,6 +16,7 @@ from soloq import (
     DuplicateTaskError,
     PayloadError,
     StoreError,
+    StoreUnavailableError,
     Task,
     TaskIDConflictError,
     TaskNotFoundError,
@@ -277,3 +278,9 @@ def test_a_stream_over_many_queues_keeps_each_queues_order(client, redis):
     for queue in set(queues):
         ids = [handle.id.encode() for handle in handles if handle.queue == queue]
         assert redis.lrange(f"asynq:{{{queue}}}:pending", 0, -1)[::-1] == ids
+
+
+def test_an_async_ping_tells_whether_redis_answers(client, tmp_path):
+    asyncio.run(client.aping())
+    with pytest.raises(StoreUnavailableError):
+        asyncio.run(Client(f"unix://{tmp_path}/none", redis_timeout=0.05).aping())

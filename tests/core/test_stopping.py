@@ -9,7 +9,8 @@ import pytest
 
 from soloq import DuplicateTaskError, Snooze, Task, TaskFailedError, Worker, current
 from soloq.worker import pulse
-from tests.core.running import counters, each_kind, gate, handle_until, reaches
+from soloq.worker.attempt import attempts_of
+from tests.core.running import counters, each_kind, gate, handle, handle_until, reaches
 from tests.support.servers import wait_for
 from tests.support.workers import burst, serving
 
@@ -222,3 +223,20 @@ def test_cancelling_a_worker_puts_its_tasks_back(app, client):
 
     asyncio.run(main())
     assert task.info().state == "pending"
+
+
+@each_kind
+def test_a_claim_that_went_stale_before_its_start_is_put_back_unrun(app, client, kind, monkeypatch):
+    runs, claims = [], []
+
+    def frozen_after_the_first(*arguments):
+        claims.extend(attempts := attempts_of(*arguments))
+        claims[0].claim.local_time -= 20
+        return attempts
+
+    monkeypatch.setattr("soloq.worker.exchanger.attempts_of", frozen_after_the_first)
+    handle(app, kind, "t", lambda task: runs.append(current()))
+    task = client.enqueue(Task("t"), retention=60)
+    burst(app)
+    assert (runs, task.info().state, task.info().retried) == (claims[1:], "completed", 0)
+    assert len(claims) == 2

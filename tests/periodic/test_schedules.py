@@ -45,7 +45,7 @@ def test_workers_that_come_and_go_enqueue_each_tick_once(new_app, app, start, ad
                 stayers.enter_context(worker())
                 next_tick()
         next_tick()
-        assert len(app.inspector.schedules()) == 1
+        assert len(wait_for(app.inspector.schedules, "the schedule to be shown at the new time")) == 1
     assert seen == [start + HOUR, start + 2 * HOUR, start + 3 * HOUR]
     assert tasks(app) == []
 

@@ -14,6 +14,7 @@ from soloq.errors import StoreError
 from soloq.info import Outcome
 from soloq.options import Options
 from soloq.store import Store
+from soloq.store.impatient import impatiently
 from soloq.store.messages import complete_message, message_template
 from soloq.store.script import Script
 from soloq.store.steps import Steps
@@ -168,7 +169,7 @@ def enqueue(store: Store, queue: str, entries: Sequence[Entry]) -> Steps[list[Ve
     if unlisted:
         # The tasks are stored, which is what the caller must hear. A later call lists the queue.
         with suppress(StoreError):
-            yield from list_queue(store, queue)
+            yield from impatiently(store, list_queue(store, queue))
     verdicts: list[Verdict | None] = [None] * len(entries)
     for index, *verdict in others:
         verdicts[index - 1] = read_verdict(*verdict)

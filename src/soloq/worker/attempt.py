@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from enum import Enum
 from itertools import zip_longest
 from math import isfinite
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 import msgspec
@@ -22,11 +22,14 @@ from soloq.errors import PayloadError, UsageError
 from soloq.info import Progress
 from soloq.store import messages
 from soloq.store.exchange import Ending, Exchanged
+from soloq.store.leases import LEASE_SECONDS
 from soloq.store.messages import DEFAULT_TIMEOUT, TaskMessage, read_message
 from soloq.store.tasks import UNREADABLE_TYPE
 from soloq.task import Task
 
 _LONGEST_PROGRESS_MESSAGE = 1000
+STALE_AFTER = LEASE_SECONDS / 2
+"""A claim of this age may have lost its lease."""
 
 
 class Stop(Enum):
@@ -37,6 +40,7 @@ class Stop(Enum):
     GO_CANCEL = "go cancel"
     SHUTDOWN = "shutdown"
     LOST = "lost"
+    STALE = "stale"
 
 
 @dataclass(slots=True)
@@ -149,6 +153,12 @@ class Attempt(TaskContext):
     def stopping(self) -> bool:
         return self.claim.surroundings.stopping
 
+    def may_start(self) -> bool:
+        """After a freeze between its claim and now, the task may already have run elsewhere."""
+        if monotonic() - self.claim.local_time > STALE_AFTER:
+            self.tell_to_stop(Stop.STALE)
+        return self.stop is None
+
     def tell_to_stop(self, reason: Stop) -> None:
         """Safe from any thread. The first reason stands."""
         if self.stop is None and not self.ended:
@@ -186,6 +196,13 @@ class Attempt(TaskContext):
 def valid_text(text: str) -> str:
     """Without lone surrogates, which Go cannot read."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def ended_elsewhere(surroundings: Surroundings, queue: str, id: bytes, stored: bytes) -> Attempt:
+    """Stands for a task that was archived with no attempt of this worker's, so that hooks can hear of it."""
+    attempt = Attempt(Claim(surroundings, queue, time(), monotonic()), id, 0, stored, None)
+    attempt.ended = True
+    return attempt
 
 
 def attempts_of(exchanged: Exchanged, queue: str, surroundings: Surroundings) -> list[Attempt]:

@@ -77,7 +77,7 @@ def conclude(app: App, attempt: Attempt, value: Any, error: BaseException | None
 
 
 def _after_stop(app: App, attempt: Attempt, stop: Stop, raised: BaseException | None) -> Ending:
-    if stop is Stop.SHUTDOWN:
+    if stop in (Stop.SHUTDOWN, Stop.STALE):
         return Ending("requeue")
     error: BaseException
     if stop is Stop.TIMEOUT:

@@ -26,7 +26,7 @@ from soloq.store import upkeep
 from soloq.store.heartbeat import Heartbeat, Running
 from soloq.store.impatient import impatiently
 from soloq.store.steps import Steps
-from soloq.worker.attempt import Attempt, Claim, Stop, Surroundings
+from soloq.worker.attempt import Attempt, Stop, Surroundings, ended_elsewhere
 from soloq.worker.background import Background, Health, wait_for_event
 from soloq.worker.exchanger import Exchanger
 from soloq.worker.pulse import Pulse
@@ -262,8 +262,7 @@ class Engine:
                 attempt.tell_to_stop(Stop.GO_CANCEL)
 
     def _on_recovered(self, queue: str, id: bytes, message: bytes) -> None:
-        attempt = Attempt(Claim(self.surroundings, queue, time.time(), monotonic()), id, 0, message, None)
-        attempt.ended = True
+        attempt = ended_elsewhere(self.surroundings, queue, id, message)
         attempt.error = _error_after_recovery(attempt.message.error_msg)
         log.error("task %r (%r) is archived: %s", attempt.id, attempt.type, attempt.error)
         self.exchanger.on_archived(attempt)

@@ -11,9 +11,8 @@ from time import monotonic
 from soloq.errors import StoreError, StoreUnavailableError
 from soloq.store import STEP, Store
 from soloq.store.exchange import Exchanged, await_pending, exchange
-from soloq.store.leases import LEASE_SECONDS
 from soloq.store.session import Sender
-from soloq.worker.attempt import Attempt, Stop, Surroundings, attempts_of
+from soloq.worker.attempt import STALE_AFTER, Attempt, Stop, Surroundings, attempts_of
 from soloq.worker.background import Background, Health
 from soloq.worker.queues import Queue, Queues
 
@@ -25,8 +24,6 @@ _LANES = 2
 _FEWEST_THREADS_SPLIT = 20
 _BLOCK_SECONDS = 2.0
 _REST_SECONDS = 0.5
-# Claims that took this long to arrive may have lost their lease, so they are confirmed first.
-_STALE_AFTER = LEASE_SECONDS / 2
 
 
 class Turn:
@@ -166,8 +163,9 @@ class Exchanger:
                     with_pending_since=self.with_pending_since,
                 )
             )
-            if not exchanged.ids or (monotonic() - sent_at < _STALE_AFTER and offset == clock.offset_us):
+            if not exchanged.ids or (monotonic() - sent_at < STALE_AFTER and offset == clock.offset_us):
                 return exchanged
+            # Claims that took long to arrive are confirmed first.
             wanted, wait = 0, 0
 
     async def _take(self, turn: Turn, wait: float = 0) -> Exchanged | None:

@@ -72,7 +72,7 @@ class Runner:
         CURRENT.set(attempt)
         attempt.job = asyncio.current_task(self._loop)
         try:
-            value = None if attempt.stop else await call(argument)
+            value = await call(argument) if attempt.may_start() else None
         except BaseException as error:
             attempt.job = None
             if attempt.offshoots:
@@ -173,4 +173,4 @@ class Runner:
 
 def _call(call: Callable[[Any], Any], argument: Any, attempt: Attempt) -> Any:
     CURRENT.set(attempt)
-    return call(argument)
+    return call(argument) if attempt.may_start() else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from functools import partial
-from time import monotonic, time
 from typing import Protocol
 
 from soloq.app import App
@@ -13,7 +12,7 @@ from soloq.app.limits import Limit
 from soloq.app.middleware import AsyncMiddleware
 from soloq.app.routes import Route
 from soloq.errors import StoreError
-from soloq.worker.attempt import Attempt, Claim, Surroundings
+from soloq.worker.attempt import Surroundings, ended_elsewhere
 from soloq.worker.background import Background, Health
 from soloq.worker.exchanger import Exchanger
 from soloq.worker.grouper import Grouper
@@ -65,8 +64,8 @@ class Services:
         return self._limiters[limit.name]
 
     def _on_archived(self, queue: str, id: bytes, message: bytes, error: Exception) -> None:
-        attempt = Attempt(Claim(self._engine.surroundings, queue, time(), monotonic()), id, 0, message, None)
-        attempt.ended, attempt.error = True, error
+        attempt = ended_elsewhere(self._engine.surroundings, queue, id, message)
+        attempt.error = error
         self._engine.exchanger.on_archived(attempt)
 
     def _on_crash(self, error: BaseException) -> None:
