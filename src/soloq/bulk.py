@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import copy_context
+from functools import cached_property
 from threading import main_thread
 from typing import Any
 
@@ -28,6 +29,34 @@ _HEAD_START = 0.0004
 _MOST_SPREAD = 20
 
 
+class _Step:
+    def __init__(self, store: Store, tasks: list[Task]) -> None:
+        self._store = store
+        self._pairs = [(task, entry_for(store, task)) for task in tasks]
+        by_queue: defaultdict[str, list[Entry]] = defaultdict(list)
+        for task, entry in self._pairs:
+            by_queue[task.options.queue].append(entry)
+        self._calls = [
+            (queue, enqueue(store, queue, entries[start : start + STEP]))
+            for queue, entries in by_queue.items()
+            for start in range(0, len(entries), STEP)
+        ]
+        self.verdicts: defaultdict[str, deque[Verdict | None]] = defaultdict(deque)
+
+    def send(self) -> Steps[None]:
+        for queue, call in self._calls:
+            verdicts = yield from call
+            self.verdicts[queue] += verdicts
+
+    @cached_property
+    def handles(self) -> list[TaskHandle[Any]]:
+        store, verdicts = self._store, self.verdicts
+        return [
+            handle_for(store, task, entry, verdicts[task.options.queue].popleft())
+            for task, entry in self._pairs
+        ]
+
+
 class Bulk:
     """One step is in flight at a time, so the order holds."""
 
@@ -42,6 +71,7 @@ class Bulk:
         self._size = 0
         self._most = STEP
         self._in_doubt = 0
+        self._sent: deque[_Step] = deque()
         self._handles: list[TaskHandle[Any]] = []
 
     def run(self, tasks: Iterable[Task]) -> list[TaskHandle[Any]]:
@@ -65,7 +95,7 @@ class Bulk:
                 if sending is not None:
                     sending.result()
             self._store.run(last)
-        return self._handles
+        return self._collect()
 
     async def arun(self, tasks: Iterable[Task] | AsyncIterable[Task]) -> list[TaskHandle[Any]]:
         self._check(tasks)
@@ -91,7 +121,7 @@ class Bulk:
             finally:
                 if sending is not None:
                     await sending
-        return self._handles
+        return self._collect()
 
     def _check(self, tasks: object) -> None:
         if not isinstance(tasks, Iterable | AsyncIterable):
@@ -113,43 +143,36 @@ class Bulk:
         tasks, self._step, self._size = self._step, [], 0
         # Each queue needs a call of its own, so a stream that spreads over many takes longer steps.
         self._most = STEP * min(len({task.options.queue for task in tasks}), _MOST_SPREAD)
+        self._collect()
         # Interceptors may swap the tasks, and so have their turn first.
-        return self._send(tasks, None if self._interceptors else self._entries(tasks))
+        return self._send(tasks, None if self._interceptors else _Step(self._store, tasks))
 
-    def _entries(self, tasks: list[Task]) -> list[Entry]:
-        return [entry_for(self._store, task) for task in tasks]
-
-    def _send(self, tasks: list[Task], entries: list[Entry] | None) -> Steps[None]:
+    def _send(self, tasks: list[Task], step: _Step | None) -> Steps[None]:
         if not tasks:
             return
-        store = self._store
         with intercepted(self._interceptors, tasks) as batch:
-            entries = entries or self._entries(batch.tasks)
-            queues = [task.options.queue for task in batch.tasks]
-            by_queue: dict[str, list[Entry]] = {queue: [] for queue in dict.fromkeys(queues)}
-            for queue, entry in zip(queues, entries, strict=True):
-                by_queue[queue].append(entry)
-            verdicts: dict[str, deque[Verdict | None]] = {}
+            step = step or _Step(self._store, batch.tasks)
             try:
-                for queue, its_entries in by_queue.items():
-                    for start in range(0, len(its_entries), STEP):
-                        answers = yield from enqueue(store, queue, its_entries[start : start + STEP])
-                        verdicts.setdefault(queue, deque()).extend(answers)
+                yield from step.send()
             except Exception as error:
-                self._in_doubt = len(tasks) if verdicts or isinstance(error, OutcomeUnknownError) else 0
+                self._in_doubt = len(tasks) if step.verdicts or isinstance(error, OutcomeUnknownError) else 0
                 raise
-            batch.handles = [
-                handle_for(store, task, entry, verdicts[queue].popleft())
-                for task, entry, queue in zip(batch.tasks, entries, queues, strict=True)
-            ]
-            self._handles += batch.handles
+            self._sent.append(step)
+            if self._interceptors:
+                batch.handles = step.handles
+
+    def _collect(self) -> list[TaskHandle[Any]]:
+        """Handles are made here, and not between two steps, where Redis would wait for them."""
+        while self._sent:
+            self._handles += self._sent.popleft().handles
+        return self._handles
 
     @contextmanager
     def _telling_how_far(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            error.handles = self._handles  # type: ignore[attr-defined]
+            error.handles = self._collect()  # type: ignore[attr-defined]
             error.add_note(f"The first {len(self._handles)} tasks were enqueued: see the error's .handles.")
             if self._in_doubt:
                 error.add_note(f"Some of the next {self._in_doubt} may have been enqueued too.")

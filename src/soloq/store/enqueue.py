@@ -24,6 +24,7 @@ from soloq.unique import Unique
 _ENQUEUE = Script("enqueue", replicated=True)
 LONGEST_LABEL = 200
 _MOST_PLANS = 256
+_pack = msgspec.msgpack.Encoder().encode
 _OUTCOMES = {outcome.encode(): outcome for outcome in Outcome}
 
 
@@ -158,19 +159,28 @@ def list_queue(store: Store, queue: str) -> Steps[None]:
 
 
 def enqueue(store: Store, queue: str, entries: Sequence[Entry]) -> Steps[list[Verdict | None]]:
-    """Admit up to STEP tasks in one atomic call. The verdict is None for each that was created."""
+    """Admit up to STEP tasks in one atomic call. The verdict is None for each that was created.
+
+    The request is put together at once, so that a caller can do so while another is in flight.
+    """
     ids, terms, messages, names, labels = zip(*entries, strict=True)
     request: tuple[object, ...] = ids, registry_of(store), queue
     if any(terms):
         # Reading a table for each task would cost Redis a tenth of its work.
         changes = {n: each or {} for n, each in enumerate(terms, 1) if n == 1 or each is not terms[n - 2]}
         request += changes, names, labels if any(labels) else ()
+    return _send(store, queue, msgspec.Raw(_pack(request)), messages)
+
+
+def _send(
+    store: Store, queue: str, request: object, messages: Sequence[bytes]
+) -> Steps[list[Verdict | None]]:
     unlisted, *others = yield from store.call(_ENQUEUE, store.queue_key(queue), request, messages)
     if unlisted:
         # The tasks are stored, which is what the caller must hear. A later call lists the queue.
         with suppress(StoreError):
             yield from impatiently(store, list_queue(store, queue))
-    verdicts: list[Verdict | None] = [None] * len(entries)
+    verdicts: list[Verdict | None] = [None] * len(messages)
     for index, *verdict in others:
         verdicts[index - 1] = read_verdict(*verdict)
     return verdicts
