@@ -104,8 +104,9 @@ local function take_key(newcomer, due, cooling)
   if policy then
     add_record(name, pack_new_record(policy, newcomer.id, newcomer.label))
     if cooling then due = math.max(due, cooling.rests) end
-    if policy.name == 'debounce' and not newcomer.stored then
-      due = math.max(due, debounced({ policy = policy, first = math.floor(now) }))
+    -- `at_most` is never shorter than the quiet period, so it cannot bind the first request.
+    if policy.name == 'debounce' and not newcomer.stored and due < now + policy.period then
+      due = now + policy.period
     end
     if policy.name ~= 'unique' then return due end
   end

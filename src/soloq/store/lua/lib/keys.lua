@@ -41,7 +41,7 @@ local NEW_RECORD_END = cmsgpack.pack(math.floor(now), 0, math.floor(now), 0)
 
 -- Only two of a new record's values differ from task to task, and each value is slow to pack.
 local function pack_new_record(policy, holder, label)
-  return policy.packed_rule .. cmsgpack.pack(holder, label or '') .. NEW_RECORD_END
+  return policy.packed_rule .. cmsgpack.pack(holder) .. cmsgpack.pack(label or '') .. NEW_RECORD_END
 end
 
 local function record_of(name)

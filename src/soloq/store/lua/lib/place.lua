@@ -34,17 +34,22 @@ end
 local function add_timed(set, score, id)
   timed = timed or {}
   local members = timed[set] or {}
-  timed[set] = members
-  members[#members + 1] = score
-  members[#members + 1] = id
+  local count = #members
+  timed[set], members[count + 1], members[count + 2] = members, score, id
 end
+
+-- Tasks that come together are mostly due together, and formatting a number is slow.
+local last_due, last_ms, last_score, last_exact
 
 -- Go reads only whole seconds, so the score is rounded up and the exact time stands in `due`.
 local function set_due(id, state, due)
-  due = math.ceil(due)
-  add_timed(state, whole(math.ceil(due / 1000)), id)
-  if due % 1000 ~= 0 then add_timed('due', whole(due), id) end
-  if due - now < ANNOUNCED and due < (soonest or math.huge) then soonest = due end
+  if due ~= last_due then
+    last_due, last_ms = due, math.ceil(due)
+    last_score, last_exact = whole(math.ceil(last_ms / 1000)), last_ms % 1000 ~= 0 and whole(last_ms)
+  end
+  add_timed(state, last_score, id)
+  if last_exact then add_timed('due', last_exact, id) end
+  if last_ms - now < ANNOUNCED and (not soonest or last_ms < soonest) then soonest = last_ms end
 end
 
 local function due_of(id, state)
