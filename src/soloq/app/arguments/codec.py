@@ -139,6 +139,7 @@ class Codec:
         self.respells = has_other or not all(isinstance(kind, _AS_GIVEN) for kind in kinds)
         """Whether what comes back may be written differently, as 1 is for a float."""
         self.nests_sets = any(isinstance(inner, _SETS) for outer in sets for inner in _within(outer, set()))
+        self.has_custom = bool(custom)
         self.is_exact = not custom and not any(isinstance(kind, _TIMES) for kind in kinds)
         """Whether `==` is proof that a value came back whole."""
 

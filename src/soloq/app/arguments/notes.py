@@ -19,6 +19,7 @@ import msgspec
 
 from soloq.app.arguments import classes
 from soloq.app.arguments.hints import Annotation
+from soloq.app.arguments.identical import is_identical
 from soloq.model import encoding, models, validation
 
 Note: TypeAlias = dict[str, Any]
@@ -83,7 +84,7 @@ def compare(given: Any, back: Any, annotation: Annotation, *, is_result: bool = 
     """
     kind = type(given)
     is_plain = kind in encoding.SCALARS or (annotation.is_open and classes.has_only_builtins(given))
-    if is_plain and given == back:
+    if (is_plain and given == back) or is_identical(given, back):
         return None
     try:
         note: Note = {}

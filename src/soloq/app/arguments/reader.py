@@ -9,7 +9,7 @@ from zlib import crc32
 
 import msgspec
 from msgspec import UNSET, Raw
-from msgspec.structs import asdict, astuple
+from msgspec.structs import astuple
 
 from soloq.app.arguments import unknown
 from soloq.app.arguments.notes import Note
@@ -37,9 +37,10 @@ class CallReader:
         self._function = signature.function
         codecs = signature.codecs
         self._has_models = any(codec.has_models for codec in codecs.values())
+        # In the payload's order, so that `dropped_fields` can mostly compare bytes.
         fields: list[Any] = [
-            (name, codec.type, UNSET) if name in signature.optional else (name, codec.type)
-            for name, codec in codecs.items()
+            (name, codecs[name].type, UNSET) if name in signature.optional else (name, codecs[name].type)
+            for name in sorted(codecs)
         ]
         stored = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
         self._decode = encoding.decoder(stored).decode
@@ -148,10 +149,7 @@ class CallReader:
             for place in unknown.dropped_fields(payload, struct, self._decode):
                 if not unknown.was_unset(place, {"in": notes}):
                     raise unknown.unknown_field(signature.name, place)
-        values = asdict(struct)
-        for name in signature.optional:
-            if values[name] is UNSET:
-                del values[name]
+        values = {name: value for name in signature.codecs if (value := getattr(struct, name)) is not UNSET}
         return values, notes
 
     def _has_parameter_in_kwargs(self, struct: Any) -> bool:

@@ -12,6 +12,7 @@ import msgspec
 
 from soloq.app.arguments import classes, notes
 from soloq.app.arguments.codec import Written
+from soloq.app.arguments.identical import is_identical
 from soloq.app.arguments.shape import Shape
 from soloq.app.arguments.signature import Signature
 from soloq.errors import PayloadError
@@ -30,12 +31,14 @@ class CallWriter:
         self._signature = signature
         codecs = signature.codecs.values()
         # Most calls need no notes. One struct then binds, writes and checks them, all in C.
-        self._struct = signature.struct if all(c.is_exact and not c.has_sets for c in codecs) else None
+        self._struct = signature.struct if not any(c.has_custom or c.has_sets for c in codecs) else None
         self._decode = encoding.decoder(self._struct or Any).decode
         self._encode = self._encode_in_order if any(c.has_dicts for c in codecs) else encoding.encode_sortable
         self._respells = any(codec.respells for codec in codecs)
         open_names = [name for name, codec in signature.codecs.items() if codec.has_any]
         self._open_values = attrgetter(*open_names) if open_names else None
+        timed_names = [name for name, codec in signature.codecs.items() if not codec.is_exact]
+        self._timed_values = attrgetter(*timed_names) if timed_names else None
         self._has_shapes = bool(signature.optional) or signature.sees_shape
         self._shapes: dict[object, str | None] = {}
         self._sorted_names = sorted(signature.parameters)
@@ -47,8 +50,11 @@ class CallWriter:
                 given = self._struct(*args, **kwargs)
                 payload = self._encode(given)
                 back = self._decode(payload)
-                if given == back and (
-                    not self._open_values or classes.has_only_builtins(self._open_values(given))
+                open_values, timed_values = self._open_values, self._timed_values
+                if (
+                    given == back
+                    and (not open_values or classes.has_only_builtins(open_values(given)))
+                    and (not timed_values or is_identical(timed_values(given), timed_values(back)))
                 ):
                     if self._respells:
                         payload = self._encode(back)
@@ -92,6 +98,8 @@ class CallWriter:
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         signature = self._signature
+        if not kwargs and len(args) == len(signature.layout.positional) == len(signature.parameters):
+            return dict(zip(signature.parameters, args, strict=True))
         try:
             return signature.declared.bind(*args, **kwargs).arguments
         except TypeError as error:
