@@ -28,6 +28,7 @@ class Contender:
     language: str = "python"
     flows: dict[str, Any] = field(default_factory=dict)
     packages: list[str] = field(default_factory=list)
+    aside: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -75,12 +76,15 @@ class Contender:
         home = self.bin.parent
         stamp = home / "installed.json"
         own_metadata = (ROOT / "pyproject.toml").read_text() if self.name == "soloq" else ""
-        wanted = json.dumps([PYTHON_VERSION, packages, own_metadata])
+        wanted = json.dumps([PYTHON_VERSION, packages, self.aside, own_metadata])
         if stamp.exists() and stamp.read_text() == wanted:
             return
         print(f"Installing {self.name} in {home.relative_to(ROOT)}", file=sys.stderr)
         output("uv", "venv", "--clear", "--python", _python(), str(home))
-        output("uv", "pip", "install", "--compile-bytecode", "--python", str(home), *packages)
+        install = "uv", "pip", "install", "--compile-bytecode", "--python", str(home)
+        output(*install, *packages)
+        if self.aside:
+            output(*install, "--target", str(home / "aside"), *self.aside)
         stamp.write_text(wanted)
 
     def version(self) -> str:

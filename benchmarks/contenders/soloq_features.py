@@ -109,6 +109,7 @@ if extra("schedule"):
     app.schedule("@yearly", Task("yearly", queue="q0"))
 
 if extra("tracing"):
+    sys.path.append(f"{sys.prefix}/aside")
     from opentelemetry.sdk.trace import TracerProvider
 
     from soloq.contrib.otel import instrument

@@ -37,7 +37,7 @@ from soloq.errors import (
 
 if TYPE_CHECKING:
     from soloq import flow
-    from soloq.app import App
+    from soloq.app.app import App
     from soloq.app.context import TaskContext, current
     from soloq.app.function import TaskFunction
     from soloq.client.client import Client
@@ -58,7 +58,7 @@ if TYPE_CHECKING:
 
 # Each is imported on first use, so that a program pays only for the parts that it needs.
 _HOMES = {
-    "App": "app",
+    "App": "app.app",
     "BulkResult": "snapshots",
     "Client": "client.client",
     "Inspector": "inspector",

@@ -5,12 +5,12 @@ import time
 import pytest
 
 from soloq import App, StoreUnavailableError, Task
-from soloq.store import MAX_BATCH, Store
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.connection.operation import ConnectionLost, Sleep
-from soloq.store.constants import LEASE_SECONDS
+from soloq.store.constants import LEASE_SECONDS, MAX_BATCH
 from soloq.store.operations import leases
-from soloq.store.operations.exchange import AttemptOutcome
 from soloq.store.operations.fail_fast import fail_fast
+from soloq.store.store import Store
 from soloq.worker.maintenance.recovery_delay import RecoveryDelay
 from tests.support.servers import ClusterSet, wait_for
 from tests.support.workers import Hand, serving

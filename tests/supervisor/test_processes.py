@@ -1,6 +1,8 @@
 """Starting, replacing and outliving worker processes."""
 
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -52,16 +54,23 @@ def test_a_process_is_replaced_after_its_most_tasks(scene):
     assert len(scene.pids("closed")) == 3
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_supervisor_loads_the_redis_library_only_once_a_process_has_died(scene):
+    worker = scene.start()
+    scene.reaches(scene.enqueue("quick"), "completed")
+    libraries = Path(f"/proc/{worker.process.pid}/maps")
+    assert "hiredis" not in libraries.read_text()
+    send(worker.serving(), signal.SIGKILL)
+    wait_for(lambda: "hiredis" in libraries.read_text(), "the supervisor to turn to Redis")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it takes the interpreter lock")
 def test_nothing_outlives_a_killed_supervisor_though_the_interpreter_lock_is_held(scene):
     worker = scene.start()
     scene.running("leave a subprocess")
     subprocess = wait_for(lambda: [text for _, text in scene.notes() if text.startswith("subp")], "a note")
-    # Not even if its guard was killed before it.
-    (guard,) = worker.children("orphan_killer.py")
-    send([guard], signal.SIGKILL)
-    wait_for(lambda: set(worker.children("orphan_killer.py")) - {guard}, "another guard")
     family = [*worker.children(""), int(subprocess[0].split()[1])]
-    assert len(alive(family)) == 3
+    assert len(alive(family)) == 2
     worker.process.kill()
     wait_for(lambda: not alive(family), "all of them to die")
 

@@ -4,8 +4,9 @@ import threading
 from contextlib import contextmanager
 
 from soloq import Worker
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.operations import leases, maintenance, time_travel
-from soloq.store.operations.exchange import AttemptOutcome, exchange
+from soloq.store.operations.exchange import exchange
 from soloq.worker.execution.attempt import WorkerContext, attempts_of
 from tests.support.servers import wait_for
 

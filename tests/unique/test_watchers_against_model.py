@@ -7,9 +7,10 @@ from hypothesis.stateful import invariant, precondition, rule
 from soloq import App, flow
 from soloq.client.handle import TaskHandle
 from soloq.info import Outcome
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.constants import PIN
 from soloq.store.messages import user_headers
-from soloq.store.operations.exchange import AttemptOutcome, exchange
+from soloq.store.operations.exchange import exchange
 from soloq.testing.queue import IsolatedQueue
 from tests.support import workers, workflow_audit
 from tests.unique.test_against_model import (

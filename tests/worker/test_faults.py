@@ -6,9 +6,10 @@ import threading
 import pytest
 
 from soloq import Client, DuplicateTaskError, Task
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.connection.session import Sender
 from soloq.store.operations import leases
-from soloq.store.operations.exchange import AttemptOutcome, exchange
+from soloq.store.operations.exchange import exchange
 from soloq.store.script import Script
 from tests.support.handlers import counters, logged, reaches
 from tests.support.servers import wait_for

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 import pytest
 
 from soloq import Task, Unique
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.operations import leases, maintenance
-from soloq.store.operations.exchange import AttemptOutcome, exchange, settle_all
+from soloq.store.operations.exchange import exchange, settle_all
 from tests.support.handlers import counters, logged
 from tests.support.servers import RedisServer, wait_for
 from tests.support.workers import burst, serving

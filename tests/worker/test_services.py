@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from soloq import Task, Worker, current
-from soloq.store.operations.exchange import AttemptOutcome
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.worker.execution.outcomes import EndAttempt
 from soloq.worker.service import Service
 from tests.support.servers import wait_for

@@ -23,7 +23,7 @@ from soloq.model import celery_names, validation
 from soloq.model.options import DEFAULTS, TaskOptions
 from soloq.model.task import Task
 from soloq.model.validation import Duration
-from soloq.store import MAX_BATCH
+from soloq.store.constants import MAX_BATCH
 
 if TYPE_CHECKING:
     from soloq.inspector import Inspector

@@ -13,8 +13,8 @@ from soloq.app.context import CURRENT, TaskContext
 from soloq.errors import UsageError
 from soloq.model.options import Options
 from soloq.model.task import Task
+from soloq.store.ids import new_id
 from soloq.store.messages import DEFAULT_TIMEOUT
-from soloq.store.operations.enqueue import new_id
 
 
 class DirectCall(TaskContext):

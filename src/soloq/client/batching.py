@@ -13,9 +13,10 @@ from operator import itemgetter
 from time import monotonic
 
 from soloq.errors import OutcomeUnknownError, StoreError, StoreUnavailableError
-from soloq.store import MAX_BATCH, Store
 from soloq.store.connection.combiner import Combiner
+from soloq.store.constants import MAX_BATCH
 from soloq.store.operations.enqueue import EnqueueConflict, PreparedTask, enqueue
+from soloq.store.store import Store
 
 LARGEST_CALL = 4 * 1024 * 1024
 """The most bytes of tasks in one call, unless a single task is larger."""

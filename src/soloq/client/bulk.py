@@ -21,9 +21,10 @@ from soloq.model import validation
 from soloq.model.options import TaskOptions
 from soloq.model.task import Task
 from soloq.model.unique import Unique
-from soloq.store import MAX_BATCH, Store
 from soloq.store.connection.operation import Operation
+from soloq.store.constants import MAX_BATCH
 from soloq.store.operations.enqueue import EnqueueConflict, PreparedTask, enqueue, prepare_task
+from soloq.store.store import Store
 
 # Lets the sending thread send before this one takes the GIL back. It saves a quarter of the time.
 _HEAD_START = 0.0001

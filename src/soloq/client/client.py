@@ -26,11 +26,11 @@ from soloq.model.options import TaskOptions
 from soloq.model.options import task_id as checked_id
 from soloq.model.task import Task
 from soloq.model.validation import Duration
-from soloq.store import Store
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.enqueue import prepare_task
 from soloq.store.pid import getpid
+from soloq.store.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
 

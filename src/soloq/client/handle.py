@@ -14,10 +14,10 @@ from soloq.model import celery_names, validation
 from soloq.model.task import Origin
 from soloq.model.timeline import StepInfo
 from soloq.model.validation import Duration
-from soloq.store import Store
 from soloq.store.connection.combiner import Wakeup
 from soloq.store.connection.operation import Operation
 from soloq.store.operations import runs, tasks
+from soloq.store.store import Store
 
 R = TypeVar("R", covariant=True)
 

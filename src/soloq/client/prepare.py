@@ -14,8 +14,8 @@ from soloq.info import Outcome
 from soloq.model import validation
 from soloq.model.options import TaskOptions
 from soloq.model.task import Task
-from soloq.store import Store
 from soloq.store.operations.enqueue import EnqueueConflict, PreparedTask
+from soloq.store.store import Store
 
 _CREATED = Outcome.CREATED
 

@@ -12,7 +12,7 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode, Tracer, TracerProvider
 from opentelemetry.util.types import AttributeValue
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.app.context import current
 from soloq.client.client import Client
 from soloq.client.prepare import Batch

@@ -11,7 +11,7 @@ import pytest
 
 # Every pytest run loads this module, so soloq's own modules are imported only when they are needed.
 if TYPE_CHECKING:
-    from soloq.app import App
+    from soloq.app.app import App
     from soloq.testing import IsolatedQueue
 
 

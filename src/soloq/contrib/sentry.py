@@ -19,7 +19,7 @@ from sentry_sdk.crons import capture_checkin
 from sentry_sdk.scope import add_global_event_processor, use_isolation_scope, use_scope
 from sentry_sdk.utils import event_from_exception
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.app.context import CURRENT, current
 from soloq.app.middleware import AsyncMiddleware, CallNext
 from soloq.app.routes import Route

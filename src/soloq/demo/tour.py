@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Protocol, Unpack
 
 from soloq import flow
-from soloq.app import App
+from soloq.app.app import App
 from soloq.client.client import Client
 from soloq.demo import race
 from soloq.errors import ConflictError

@@ -14,8 +14,8 @@ from soloq.inspector.runs import RunMethods
 from soloq.inspector.search import SearchMethods
 from soloq.inspector.tasks import TaskMethods
 from soloq.model.validation import Duration
-from soloq.store import Store
 from soloq.store.inspection.actions import STATES_BY_TAG, STATES_FOR
+from soloq.store.store import Store
 
 __all__ = ["STATES_BY_TAG", "STATES_FOR", "Inspector"]
 

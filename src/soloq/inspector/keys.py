@@ -17,9 +17,9 @@ from soloq.model.canonical import encode as encode_canonical
 from soloq.model.task import Task, key_name
 from soloq.model.unique import Unique
 from soloq.snapshots import KeyInfo, KeyKind, Page
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import keys
+from soloq.store.store import Store
 
 KeyText: TypeAlias = str | int | UUID | bytes | Mapping[str, Any]
 """What `key=` gave, the values of the `by=` fields, or the whole payload."""

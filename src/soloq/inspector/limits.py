@@ -12,11 +12,11 @@ from soloq.model import validation
 from soloq.model.limit_values import ALL_VALUES, HIGHEST_BUDGET, HIGHEST_RATE, digest_and_label, parse_label
 from soloq.model.validation import Duration
 from soloq.snapshots import LimitInfo, LimitValueInfo
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import limits
 from soloq.store.inspection.limits import Declaration, StoredValue
 from soloq.store.operations.reading import now
+from soloq.store.store import Store
 
 
 class TypedValue(str):

@@ -7,8 +7,8 @@ from functools import update_wrapper
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from soloq.client.client import StoreUser
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
+from soloq.store.store import Store
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from soloq.snapshots import Item, Page
-from soloq.store import MAX_BATCH
+from soloq.store.constants import MAX_BATCH
 
 
 def across_pages(read: Callable[..., Page[Item]]) -> Iterator[Item]:

@@ -16,8 +16,8 @@ from urllib.parse import parse_qs, quote, urlencode
 import msgspec
 
 from soloq.errors import SoloqError, StoreError, StoreUnavailableError, UsageError
-from soloq.store import Store
 from soloq.store.local.server import Local
+from soloq.store.store import Store
 from soloq.supervisor import logs, protocol
 from soloq.supervisor.child_monitor import ChildMonitor
 from soloq.supervisor.protocol import Config, Report

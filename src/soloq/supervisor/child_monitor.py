@@ -15,7 +15,7 @@ import msgspec
 
 from soloq.metrics import Timings
 from soloq.supervisor import protocol, stuck
-from soloq.supervisor.orphan_killer import kill_group
+from soloq.supervisor.lifeline import kill_group
 from soloq.supervisor.protocol import REPORT_EVERY, STOP_GRACE, Config, Report
 from soloq.worker.engine import Engine
 from soloq.worker.execution.attempt import Attempt, Stop

@@ -14,9 +14,9 @@ from typing import Any
 
 import msgspec
 
-from soloq.store.operations.enqueue import new_id
+from soloq.store.ids import new_id
 from soloq.supervisor import protocol
-from soloq.supervisor.orphan_killer import kill_group
+from soloq.supervisor.lifeline import Lifeline, kill_group
 from soloq.supervisor.protocol import Config, Left, Order, Report
 
 _decode = msgspec.json.Decoder(Report).decode
@@ -48,6 +48,7 @@ class Process:
         self._deadline: asyncio.TimerHandle | None = None
         self._unread = bytearray()
 
+        self._lifeline = Lifeline()
         its_orders, orders = os.pipe()
         self._reports, its_reports = os.pipe()
         self._orders = open(orders, "wb")  # noqa: SIM115
@@ -66,6 +67,7 @@ class Process:
             for fd in pipes:
                 os.close(fd)
         self.pid = self._popen.pid
+        self._lifeline.tie(self.pid)
         os.set_blocking(self._reports, False)
         self._loop.add_reader(self._reports, self._read)
 
@@ -113,6 +115,7 @@ class Process:
         return f"was killed by {names.get(-code, f'signal {-code}')}"
 
     def _close_pipes(self) -> None:
+        self._lifeline.cut()
         os.close(self._reports)
         with suppress(BrokenPipeError):
             self._orders.close()

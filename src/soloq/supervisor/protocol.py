@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from soloq.store.operations.enqueue import new_id
-from soloq.store.operations.exchange import AttemptOutcome
+from soloq.store.attempt_outcome import AttemptOutcome
+from soloq.store.ids import new_id
 
 REPORT_EVERY = 0.25
 STOP_GRACE = 2.0

@@ -13,8 +13,8 @@ from time import monotonic
 from types import FrameType
 from typing import Any
 
-from soloq.app import App
-from soloq.store.operations.exchange import AttemptOutcome
+from soloq.app.app import App
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.supervisor.protocol import STOP_GRACE, Config, Left
 from soloq.worker.execution.attempt import Attempt, Stop, valid_text
 from soloq.worker.execution.failure_log import tell_reporters

@@ -6,19 +6,21 @@ import asyncio
 import logging
 import os
 import signal
-import subprocess
-import sys
 from contextlib import suppress
+from functools import partial
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from soloq.errors import SoloqError, StoreError, StoreUnavailableError, UsageError
 from soloq.metrics import Snapshot, merge
-from soloq.store import Store
-from soloq.supervisor import orphan_killer, protocol
+from soloq.supervisor import protocol
 from soloq.supervisor.lease_takeover import LeaseTakeover
 from soloq.supervisor.process import Process
 from soloq.supervisor.protocol import STOP_GRACE, Config
 from soloq.worker.background import Health
+
+if TYPE_CHECKING:
+    from soloq.store.store import Store
 
 log = logging.getLogger("soloq.worker")
 
@@ -39,7 +41,6 @@ class Supervisor:
         self._count = processes
         self._health = Health()
         self._stores: dict[tuple[str, str, float], Store] = {}
-        self._orphan_killer: subprocess.Popen[bytes] | None = None
         self._winding_down = asyncio.Event()
         self._closed = asyncio.Event()
         self._reloads = reloads
@@ -71,7 +72,6 @@ class Supervisor:
             for number in actions:
                 signal.signal(number, signal.SIG_IGN)
             loop.remove_signal_handler(signal.SIGCHLD)
-            self._stop_orphan_killer()
         if self._failure is not None:
             raise self._failure
 
@@ -116,6 +116,8 @@ class Supervisor:
             self.stop()
 
     def store_of(self, loaded: protocol.Loaded) -> Store:
+        from soloq.store.store import Store
+
         place = loaded.url, loaded.prefix, loaded.timeout
         if place not in self._stores:
             self._stores[place] = Store(loaded.url, prefix=loaded.prefix, redis_timeout=loaded.timeout)
@@ -188,25 +190,23 @@ class Supervisor:
             elif isinstance(report, protocol.Serving):
                 assert process.loaded is not None
                 self._has_served = True
-                store = self.store_of(process.loaded)
-                takeover = LeaseTakeover(process, store, self._health, self._config)
+                get_store = partial(self.store_of, process.loaded)
+                takeover = LeaseTakeover(process, get_store, self._health, self._config)
                 watching = asyncio.create_task(takeover.watch())
 
         process = Process(self._config, on_report)
         self.processes[process.pid] = process
-        self._tell_orphan_killer()
         process.tell(self._config)
         await process.ended
         del self.processes[process.pid]
-        self._tell_orphan_killer()
         if process.metrics is not None:
             self._past_metrics = merge([self._past_metrics, process.metrics])
-        if takeover is None or watching is None or process.loaded is None:
+        if takeover is None or watching is None:
             return process, 0
         watching.cancel()
         for _ in range(0 if isinstance(process.outcome, protocol.Done) else _SETTLE_TRIES):
             try:
-                return process, await self.store_of(process.loaded).arun(takeover.settle())
+                return process, await takeover.held_tasks().settle()
             except StoreError as error:
                 log.warning(
                     "the tasks of process %d will be recovered when their leases expire: %s",
@@ -224,25 +224,3 @@ class Supervisor:
                 pid, status = found
                 if pid in self.processes:
                     self.processes[pid].on_status(status)
-                elif self._orphan_killer and pid == self._orphan_killer.pid and os.WIFSIGNALED(status):
-                    self._stop_orphan_killer()
-                    self._tell_orphan_killer()
-
-    def _tell_orphan_killer(self) -> None:
-        if self._orphan_killer is None:
-            self._orphan_killer = subprocess.Popen(
-                [sys.executable, "-I", "-S", orphan_killer.__file__],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        assert self._orphan_killer.stdin is not None
-        with suppress(BrokenPipeError):
-            self._orphan_killer.stdin.write(" ".join(map(str, self.processes)).encode() + b"\n")
-
-    def _stop_orphan_killer(self) -> None:
-        if self._orphan_killer is not None:
-            self._orphan_killer.communicate()
-            self._orphan_killer = None

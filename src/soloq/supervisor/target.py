@@ -11,7 +11,7 @@ from soloq.errors import UsageError
 from soloq.model import validation
 
 if TYPE_CHECKING:
-    from soloq.app import App
+    from soloq.app.app import App
 
 
 def split_target(target: str) -> tuple[str, str]:
@@ -28,7 +28,7 @@ def split_target(target: str) -> tuple[str, str]:
 
 def load_app(target: str) -> App:
     """Whatever the module's own code raises is let through."""
-    from soloq.app import App
+    from soloq.app.app import App
 
     name, attribute = split_target(target)
     try:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.errors import UsageError
 from soloq.model import validation
 from soloq.store.local.server import throwaway_server

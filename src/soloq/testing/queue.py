@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.app.function import Enqueuer
 from soloq.app.lifespan import entered
 from soloq.app.middleware import AsyncMiddleware, CallNext

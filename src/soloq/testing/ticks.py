@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.errors import UsageError
 from soloq.features.schedules.scheduler import Scheduler
 from soloq.features.schedules.timetable import Timetable

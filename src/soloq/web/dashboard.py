@@ -15,7 +15,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.client.client import Client
 from soloq.errors import SoloqError, StoreError, UsageError
 from soloq.inspector import Inspector

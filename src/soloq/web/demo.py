@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.errors import SkipRetry
 from soloq.model.task import Task
 from soloq.store.local.server import throwaway_server

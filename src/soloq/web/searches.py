@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from soloq.inspector.live_search import LiveSearch, Search
-from soloq.store import Store
+from soloq.store.store import Store
 
 _MOST_KEPT = 32
 

@@ -8,7 +8,7 @@ import random
 from typing import Any
 
 from soloq import flow
-from soloq.app import App
+from soloq.app.app import App
 from soloq.app.context import current
 from soloq.errors import SkipRetry
 from soloq.model.task import Task

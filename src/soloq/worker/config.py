@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from soloq.errors import UsageError
 from soloq.model import validation
-from soloq.store.operations.enqueue import new_id
-from soloq.store.operations.heartbeat import Order
+from soloq.store.ids import new_id
 from soloq.worker.lease_terms import LeaseTerms
+
+if TYPE_CHECKING:
+    from soloq.store.operations.heartbeat import Order
 
 
 def checked_concurrency(given: int | None, *, main_thread: bool) -> int:

@@ -10,7 +10,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.app.middleware import AsyncMiddleware
 from soloq.app.routes import Route
 from soloq.errors import StoreError

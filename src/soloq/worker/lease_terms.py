@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from soloq.app import App
+from typing import TYPE_CHECKING
+
 from soloq.errors import UsageError
 from soloq.model import validation
 from soloq.store.constants import EXCLUSIVE_LEASE_FACTOR, LEASE_SECONDS
+
+if TYPE_CHECKING:
+    from soloq.app.app import App
 
 # Other workers rely on this: see RecoveryDelay.
 _LONGEST_RENEWAL_INTERVAL = 2.5

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.app.middleware import AsyncMiddleware
 from soloq.app.routes import Route
-from soloq.store.operations.enqueue import new_id
+from soloq.store.ids import new_id
 from soloq.worker.background import Health
 from soloq.worker.execution.attempt import Attempt
 

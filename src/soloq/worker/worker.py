@@ -11,14 +11,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Self, get_args
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.app.lifespan import entered
 from soloq.errors import StoreError, UsageError
 from soloq.model import validation
 from soloq.model.validation import Duration
 from soloq.store.connection.server_checks import check_server, record_format
 from soloq.store.constants import LEASE_SECONDS
-from soloq.store.operations.enqueue import new_id
+from soloq.store.ids import new_id
 from soloq.worker.background import Health
 from soloq.worker.claiming.queues import weights_of
 from soloq.worker.config import WorkerConfig, checked_concurrency

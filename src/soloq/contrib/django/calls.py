@@ -17,7 +17,7 @@ from django.utils import timezone
 from django.utils.json import normalize_json
 from django.utils.module_loading import import_string
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.app.arguments import Arguments, parameters_of
 from soloq.app.arguments.shape import Shape
 from soloq.app.routes import RetryDelay, RetryOn, checked_retry_delay, checked_retry_on

@@ -12,7 +12,7 @@ from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 from django.db.backends.signals import connection_created
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.app.middleware import CallNext
 from soloq.app.scopes import EXECUTOR_SCOPE, CallScope
 from soloq.model.task import Task

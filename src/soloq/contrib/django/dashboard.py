@@ -9,7 +9,7 @@ from asgiref.sync import async_to_sync
 from django.http import HttpResponse
 from starlette.types import Message
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.contrib.django.project import get_app
 from soloq.web import Dashboard
 

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from django.apps import apps
 from django.db import connections, router
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.client.client import Client
 from soloq.features.outbox.outbox import Outbox
 from soloq.features.outbox.table import DIALECTS, TABLE_NAME, Table, TableCheck

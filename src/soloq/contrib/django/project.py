@@ -12,7 +12,7 @@ import django
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.contrib.django import connections, outbox
 from soloq.errors import UsageError
 from soloq.model import validation

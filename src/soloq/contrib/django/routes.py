@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.app.routes import Route, Routes
 from soloq.contrib.django.calls import TYPE_PREFIX, find_task
 from soloq.contrib.django.connections import close_all

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, ref
 
 import sqlalchemy as sa
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.client.client import Client
 from soloq.errors import UsageError
 from soloq.features.outbox.outbox import Outbox

@@ -25,8 +25,8 @@ from soloq.features.outbox.table import NewRow
 from soloq.model import validation
 from soloq.model.options import TaskOptions
 from soloq.model.task import Task
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
+from soloq.store.store import Store
 
 P = ParamSpec("P")
 

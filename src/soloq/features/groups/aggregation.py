@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import msgspec
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.client.prepare import conflict_error, handle_for, run_enqueue_hooks
 from soloq.errors import LeaseExpiredError, StoreError, UsageError
 from soloq.features.groups.declaration import Aggregator

@@ -9,7 +9,7 @@ from typing import Any
 from soloq.errors import UsageError
 from soloq.model import validation
 from soloq.model.validation import Duration
-from soloq.store import MAX_BATCH
+from soloq.store.constants import MAX_BATCH
 
 
 @dataclass(frozen=True, slots=True)

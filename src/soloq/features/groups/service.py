@@ -13,7 +13,7 @@ from soloq.features.groups import store as groups
 from soloq.features.groups.aggregation import BatchAggregation
 from soloq.features.groups.declaration import Aggregator
 from soloq.features.groups.store import Group, Reservation
-from soloq.store.operations.enqueue import new_id
+from soloq.store.ids import new_id
 from soloq.worker.background import wait_for_event
 from soloq.worker.service import Service, ServiceContext
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from soloq.errors import StoreUnavailableError
 from soloq.model.task import Task
-from soloq.store import MAX_BATCH, Store, messages
+from soloq.store import messages
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import ConnectionLost, Operation
+from soloq.store.constants import MAX_BATCH
 from soloq.store.operations.enqueue import (
     EnqueueConflict,
     PreparedTask,
@@ -21,6 +22,7 @@ from soloq.store.operations.enqueue import (
 from soloq.store.operations.memory import BYTES_PER_TASK, require_room
 from soloq.store.operations.reading import digest_of, glob_escaped
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _GROUP = Script("groups/group")
 SEARCH_EVERY = 10

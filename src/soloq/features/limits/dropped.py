@@ -10,10 +10,11 @@ from soloq.errors import StoreFullError
 from soloq.features.limits.store import LONGEST_FALLBACK
 from soloq.info import TaskState
 from soloq.model.task_filter import TaskFilter
-from soloq.store import MAX_BATCH, Store
 from soloq.store.connection.operation import Command, Operation
+from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import actions
 from soloq.store.operations.reading import now, read_each, text
+from soloq.store.store import Store
 
 
 class LimitedType(NamedTuple):

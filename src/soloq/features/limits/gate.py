@@ -20,9 +20,9 @@ from soloq.features.limits.store import GRANTED, LONGEST_FALLBACK, TOO_COSTLY, T
 from soloq.model import validation
 from soloq.model.limit_values import ALL_VALUES
 from soloq.model.task import Task
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.messages import deadline_of
 from soloq.store.operations.enqueue import milliseconds
-from soloq.store.operations.exchange import AttemptOutcome
 from soloq.worker.execution.attempt import Attempt
 from soloq.worker.execution.outcomes import EndAttempt, find_error
 

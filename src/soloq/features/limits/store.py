@@ -11,11 +11,12 @@ import msgspec
 from msgspec import field
 
 from soloq.features.limits.declaration import Limit
-from soloq.store import MAX_BATCH, Store
 from soloq.store.connection.operation import Operation
+from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection.limits import limit_base
 from soloq.store.operations.enqueue import milliseconds
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _PERMITS = Script("limits/permits")
 _WAKE = Script("limits/wake")

@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.features.outbox.outbox import OutboxStatus, outbox_status
 
 log = logging.getLogger("soloq.metrics")

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.client.handle import TaskHandle
 from soloq.client.prepare import handle_for, run_enqueue_hooks
 from soloq.errors import StoreError
@@ -19,7 +19,8 @@ from soloq.features.outbox import store as redis
 from soloq.features.outbox.sending import Run, Sender, log
 from soloq.features.outbox.table import MAX_ROWS, Database, NewRow, Table
 from soloq.model.task import Task
-from soloq.store.operations.enqueue import EnqueueConflict, new_id
+from soloq.store.ids import new_id
+from soloq.store.operations.enqueue import EnqueueConflict
 from soloq.store.operations.fail_fast import fail_fast
 
 _SLOW_FAILURE = 0.5

@@ -12,10 +12,10 @@ import msgspec
 from soloq.errors import OutcomeUnknownError, StoreError, StoreFullError, StoreUnavailableError
 from soloq.features.outbox import store as redis
 from soloq.features.outbox.table import FAILURES_TO_SET_ASIDE, MAX_ROWS, Row, Table
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.enqueue import EnqueueConflict
 from soloq.store.operations.fail_fast import fail_fast
+from soloq.store.store import Store
 
 log = logging.getLogger("soloq.outbox")
 

@@ -11,7 +11,6 @@ import msgspec
 from soloq.errors import StoreFullError
 from soloq.info import Outcome
 from soloq.model.task import Task
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.enqueue import (
     EnqueueConflict,
@@ -22,6 +21,7 @@ from soloq.store.operations.enqueue import (
 )
 from soloq.store.operations.memory import explain_full, require_room
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _SEND = Script("outbox/send", replicated=True)
 

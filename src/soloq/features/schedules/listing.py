@@ -18,13 +18,14 @@ from soloq.features.schedules.timetable import TrackedSchedule
 from soloq.model.durations import duration_text
 from soloq.model.options import DEFAULTS, Options
 from soloq.model.unique import Unique
-from soloq.store import MAX_BATCH, Store
 from soloq.store.connection.operation import Operation
+from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection.schedules import LISTING_BASE
 from soloq.store.messages import SchedulerEntry, timestamp_fields
 from soloq.store.operations.reading import now as store_time
 from soloq.store.operations.reading import read_each, text
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 log = logging.getLogger("soloq.worker")
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.client.batching import LARGEST_CALL
 from soloq.client.handle import TaskHandle
 from soloq.client.prepare import conflict_error, handle_for, run_enqueue_hooks
@@ -27,7 +27,7 @@ from soloq.features.schedules.timetable import Timetable, TrackedSchedule
 from soloq.info import Outcome
 from soloq.model import validation
 from soloq.model.task import Task
-from soloq.store import MAX_BATCH
+from soloq.store.constants import MAX_BATCH
 from soloq.store.operations.enqueue import prepare_task
 from soloq.worker.background import Health, wait_for_event
 from soloq.worker.execution.hooks import call

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from soloq.errors import StoreError
 from soloq.snapshots import SkipReason
-from soloq.store import Store
 from soloq.store.connection.operation import Command, Operation
 from soloq.store.messages import SchedulerEnqueueEvent, timestamp_fields
 from soloq.store.operations.enqueue import (
@@ -20,6 +19,7 @@ from soloq.store.operations.enqueue import (
 )
 from soloq.store.operations.memory import require_room
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _TICK = Script("schedules/tick", replicated=True)
 _TICK_WITH_TASKS = Script("schedules/tick", replicated=True, adds_tasks=True)

@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterable, Iterable
 from datetime import UTC
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.errors import UsageError
 from soloq.features.schedules import cron
 from soloq.features.schedules.declaration import Provider, Schedule

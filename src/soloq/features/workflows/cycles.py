@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.operations import runs
 from soloq.store.operations.runs import Watch
+from soloq.store.store import Store
 
 log = logging.getLogger("soloq.worker")
 

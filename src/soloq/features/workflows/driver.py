@@ -25,12 +25,12 @@ from soloq.info import Outcome
 from soloq.model import tenancy
 from soloq.model.options import DEFAULTS
 from soloq.model.task import Task
-from soloq.store import MAX_BATCH, journal, messages
-from soloq.store.constants import PIN
+from soloq.store import journal, messages
+from soloq.store.attempt_outcome import AttemptOutcome
+from soloq.store.constants import MAX_BATCH, PIN
 from soloq.store.journal import Journal, Repeat, Started
 from soloq.store.operations import runs
 from soloq.store.operations.enqueue import AdmitParams, admit_params_of, prepare_task
-from soloq.store.operations.exchange import AttemptOutcome
 from soloq.worker.execution.attempt import Attempt
 
 log = logging.getLogger("soloq.worker")

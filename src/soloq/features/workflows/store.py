@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.journal import Attached
 from soloq.store.operations.enqueue import AdmitParams, list_queue
 from soloq.store.operations.memory import require_room
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _RUN_QUEUE = Script("workflows/run_queue", replicated=True)
 _STEP_QUEUE = Script("workflows/step_queue", replicated=True)

@@ -17,7 +17,7 @@ from soloq.store.connection.topology import read_info
 from soloq.store.script import Script
 
 if TYPE_CHECKING:
-    from soloq.store import Store
+    from soloq.store.store import Store
 
 FORMAT = 1
 """The newest stored format that this code can work on: see docs/stored-format.md."""

@@ -7,12 +7,13 @@ from typing import Any
 from soloq.errors import QueueNotFoundError
 from soloq.info import TaskState
 from soloq.model.validation import brief, spelling_hint
-from soloq.store import Store, constants
+from soloq.store import constants
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.maintenance import queue_names
 from soloq.store.operations.reading import glob_escaped
 from soloq.store.operations.shards import SIGNS_OF_A_QUEUE
+from soloq.store.store import Store
 
 LISTED_STATES = [TaskState(state) for state in constants.LISTED_STATES]
 SCAN_COUNT = 1000

@@ -26,14 +26,16 @@ from soloq.model.task_filter import ALL_TASKS, TaskFilter
 from soloq.model.unique import Unique, pick_fields
 from soloq.model.validation import brief
 from soloq.snapshots import BulkResult, OnProgress
-from soloq.store import MAX_BATCH, Store, messages
+from soloq.store import messages
 from soloq.store.connection.operation import Operation
+from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import given, listing
 from soloq.store.inspection.filters import filter_request
 from soloq.store.operations import archive
 from soloq.store.operations.enqueue import LONGEST_LABEL
 from soloq.store.operations.reading import text
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 Action: TypeAlias = Literal["run", "archive", "delete", "cancel", "reschedule"]
 

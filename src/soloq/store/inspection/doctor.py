@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from soloq.snapshots import Diagnosis, OnProgress
-from soloq.store import MAX_BATCH, Store, messages
+from soloq.store import messages
 from soloq.store.connection.link import Link, raise_on_error
 from soloq.store.connection.operation import Operation
 from soloq.store.connection.topology import Topology
+from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import LISTED_STATES, has_tasks, queues
 from soloq.store.inspection.faults import FAULTS
 from soloq.store.operations import runs
@@ -18,6 +19,7 @@ from soloq.store.operations.enqueue import list_queue
 from soloq.store.operations.maintenance import queue_names
 from soloq.store.operations.reading import digest_of, glob_escaped, now, read_each, text
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _CHECK = Script("inspect/doctor", writes=False)
 _REPAIR = Script("inspect/doctor", replicated=True)

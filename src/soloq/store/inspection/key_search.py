@@ -12,12 +12,12 @@ from soloq.model import encoding
 from soloq.model.task import key_name
 from soloq.model.task_filter import TaskFilter
 from soloq.snapshots import KeyInfo
-from soloq.store import Store
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import SCAN_COUNT, keys, processes
 from soloq.store.inspection.filters import stored_spellings
 from soloq.store.operations.reading import glob_escaped, text
+from soloq.store.store import Store
 
 
 class _Scan(NamedTuple):

@@ -7,13 +7,13 @@ from typing import Any
 
 from soloq.errors import KeyChangedError, TaskStateError
 from soloq.snapshots import KeyInfo, KeyKind, Page
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import SCAN_COUNT, given, scan_keys
 from soloq.store.inspection.actions import request_for
 from soloq.store.messages import as_datetime
 from soloq.store.operations.reading import STORED_STATES, glob_escaped, read_each, text
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _DESCRIBE = Script("inspect/keys", writes=False)
 _ACT = Script("inspect/act_on_key", replicated=True)

@@ -11,11 +11,11 @@ import msgspec
 
 from soloq.model.limit_values import ALL_VALUES
 from soloq.snapshots import LimitInfo, LimitValueInfo
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.enqueue import milliseconds
 from soloq.store.operations.reading import now, read_each, text
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _USAGE = Script("limits/usage", writes=False)
 _CONTROL = Script("limits/control")

@@ -10,14 +10,15 @@ from typing import Any
 from soloq.info import TaskInfo, TaskState
 from soloq.model.task_filter import TaskFilter
 from soloq.snapshots import Page
-from soloq.store import MAX_BATCH, Store
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import Operation
+from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import SCAN_COUNT, given, processes, queues
 from soloq.store.inspection.filters import filter_request
 from soloq.store.operations.reading import glob_escaped, read_each, text
 from soloq.store.operations.tasks import describe, read_info
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _LIST = Script("inspect/list", writes=False)
 MOST_SEARCHED = 5000

@@ -17,7 +17,7 @@ from soloq.snapshots import (
     ServerInfo,
     WorkerInfo,
 )
-from soloq.store import Store, messages
+from soloq.store import messages
 from soloq.store.connection.cluster import slot_of
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import ErrorReply, Operation
@@ -25,6 +25,7 @@ from soloq.store.connection.topology import read_info
 from soloq.store.operations.heartbeat import DETAILS_SUFFIX, Details
 from soloq.store.operations.reading import now, read_each, text
 from soloq.store.operations.shards import ASSUMED_UP, Shards, is_unanswered
+from soloq.store.store import Store
 
 _NEVER = datetime.min.replace(tzinfo=UTC)
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from soloq.errors import StoreFullError
 from soloq.snapshots import Backlog, DailyStats, DedupCount, GroupInfo, Overview, QueueInfo
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import LISTED_STATES, number, processes
 from soloq.store.operations.enqueue import list_queue
@@ -19,6 +18,7 @@ from soloq.store.operations.maintenance import queue_names
 from soloq.store.operations.reading import now, read_each, text
 from soloq.store.operations.shards import discover_queues, probe
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _STATS = Script("inspect/stats", writes=False)
 _GROUPS = Script("inspect/groups", writes=False)

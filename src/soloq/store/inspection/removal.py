@@ -5,11 +5,12 @@ from __future__ import annotations
 from soloq.errors import QueueNotEmptyError
 from soloq.info import TaskState
 from soloq.snapshots import OnProgress
-from soloq.store import MAX_BATCH, Store
 from soloq.store.connection.operation import Operation
+from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import actions, has_tasks, queues, scan_keys
 from soloq.store.operations.enqueue import list_queue
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _REMOVE = Script("inspect/remove", replicated=True)
 # Scheduled tasks go first, since followers are among them, and the forwarder moves tasks down this list.

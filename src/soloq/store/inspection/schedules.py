@@ -7,12 +7,13 @@ from datetime import UTC, datetime
 from typing import Any, cast
 
 from soloq.snapshots import Page, ScheduleEntry, ScheduleEvent, SkipReason
-from soloq.store import Store, messages
+from soloq.store import messages
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import number
 from soloq.store.inspection.processes import decode_each, read_living, time_of
 from soloq.store.operations.reading import now, read_each, text
 from soloq.store.operations.shards import ASSUMED_UP, Shards
+from soloq.store.store import Store
 
 LISTING_BASE = "schedulers:{soloq}:"
 _OVERDUE_AFTER = 10

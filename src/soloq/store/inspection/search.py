@@ -8,13 +8,13 @@ from typing import Any
 from soloq.info import TaskInfo, TaskState
 from soloq.model.task_filter import TaskFilter
 from soloq.snapshots import ErrorGroup, Page
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import given, listing
 from soloq.store.inspection.filters import filter_request
 from soloq.store.messages import as_datetime
 from soloq.store.operations.reading import text
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _SEARCH = Script("inspect/search", writes=False)
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from soloq.snapshots import ArchiveLimits
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import ARCHIVE_MAX_AGE, ARCHIVE_MAX_CANCELLED
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 log = logging.getLogger("soloq.archive")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -18,14 +17,14 @@ from soloq.model.options import Options
 from soloq.model.task import Task
 from soloq.model.tenancy import TOP_PRIORITY
 from soloq.model.unique import Unique
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.connection.session import Session
+from soloq.store.ids import new_id
 from soloq.store.messages import complete_message, message_template, shape_field, tenancy_fields
 from soloq.store.operations.fail_fast import fail_fast
 from soloq.store.operations.memory import explain_full, require_room
-from soloq.store.pid import getpid
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _ENQUEUE = Script("enqueue", replicated=True, adds_tasks=True)
 _ENQUEUE_PLAIN = Script("enqueue", replicated=True, adds_tasks=True, lazy_modules=False)
@@ -168,25 +167,6 @@ def _with_tenancy(task: Task, plan: _Plan) -> tuple[AdmitParams | None, bytes]:
     made = terms, tenancy_fields(fair_key, priority, lines)
     plan.last_tenancy = tenancy, made
     return made
-
-
-_LOT = 256
-_VARIANT = bytes.maketrans(b"0123456789abcdef", b"89ab" * 4)
-_spare_ids: dict[int, list[str]] = {}
-"""By pid, so that a forked process never uses its parent's."""
-
-
-def new_id() -> str:
-    """A random UUID. They are made in lots, as `uuid.uuid4` would cost more than the rest of an enqueue."""
-    while True:
-        try:
-            return _spare_ids[getpid()].pop()
-        except LookupError:
-            lot = bytearray(os.urandom(37 * _LOT // 2).hex(), "ascii")
-            lot[8::37] = lot[13::37] = lot[18::37] = lot[23::37] = b"-" * _LOT
-            lot[14::37], lot[19::37], lot[36::37] = b"4" * _LOT, lot[19::37].translate(_VARIANT), b" " * _LOT
-            _spare_ids.clear()
-            _spare_ids[getpid()] = lot.decode().split()
 
 
 def prepare_task(store: Store, task: Task, default_id: str | None = None) -> PreparedTask:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from soloq.store import Store
+from soloq.store.store import Store
 
 
 class QueueEvent(NamedTuple):

@@ -3,36 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
-from soloq.store import Store
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.connection.operation import Command, ErrorReply, Operation
 from soloq.store.connection.session import Sender
 from soloq.store.constants import LEASE_SECONDS, MAX_BATCH, MAX_BATCH_BYTES
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _EXCHANGE = Script("exchange")
-
-
-class AttemptOutcome(msgspec.Struct, omit_defaults=True, gc=False):
-    """How an attempt ended: see lua/lib/lifecycle/outcomes.lua. `delay` is in milliseconds."""
-
-    kind: Literal[
-        "complete", "revoke", "cancel", "retry", "archive", "snooze", "requeue", "unhandled", "unreadable",
-        "limited", "suspend",
-    ]  # fmt: skip
-    delay: int | None = None
-    error: str | None = None
-    traceback: str | None = None
-    spends_retry: bool = False
-    retention: int | None = None
-    progress: str | None = None
-    result: int | None = None
-    timed_out: bool = False
-    run: tuple[Any, ...] | None = None
-    """For a workflow: a list of bytes, then what features/workflows/lua/run.lua takes with them."""
 
 
 class Held(Protocol):

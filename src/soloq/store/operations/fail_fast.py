@@ -8,8 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from soloq.errors import StoreUnavailableError
-from soloq.store import Store
 from soloq.store.connection.operation import ConnectionLost, Operation, Sleep, T
+from soloq.store.store import Store
 
 _PATIENCE = 2.0
 # Enough for the first resends, which replace a connection that was only closed.

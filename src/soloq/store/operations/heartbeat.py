@@ -11,10 +11,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import msgspec
 
 from soloq.errors import StoreFullError
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.messages import ServerInfo, WorkerInfo, timestamp_fields
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _HEARTBEAT = Script("heartbeat")
 _KEPT_SECONDS = 10

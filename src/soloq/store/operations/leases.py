@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from soloq.errors import StoreError
-from soloq.store import Store
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import ConnectionLost, Operation
 from soloq.store.constants import MAX_BATCH
-from soloq.store.operations.exchange import AttemptOutcome, Held
+from soloq.store.operations.exchange import Held
 from soloq.store.operations.polling import poll_queues
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _RENEW = Script("renew")
 _BY_OWNER = Script("lease_by_owner")

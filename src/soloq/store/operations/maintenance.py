@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from soloq.errors import StoreFullError
-from soloq.store import Store
 from soloq.store.connection.operation import Operation, Sleep
 from soloq.store.operations import archive
 from soloq.store.operations.enqueue import list_queue
 from soloq.store.operations.polling import poll_queues
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _FORWARD = Script("forward")
 _MAINTENANCE = Script("maintenance")

@@ -8,10 +8,10 @@ from contextlib import suppress
 from time import monotonic
 
 from soloq.errors import StoreError, StoreFullError
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.fail_fast import fail_fast
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _MEMORY_USE = Script("memory_use", writes=False)
 _MOST_QUEUES = 100

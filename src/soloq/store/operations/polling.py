@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from soloq.store import Store
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import TRANSIENT_ERRORS, ErrorReply, Operation
+from soloq.store.store import Store
 
 _TASK_KEYS = "pending", "scheduled", "retry", "due", "lease"
 """A queue has one of these keys while it has waiting or running tasks."""

@@ -6,9 +6,9 @@ from hashlib import sha1
 from typing import Any
 
 from soloq.info import TaskState
-from soloq.store import Store
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import Command, ErrorReply, Operation
+from soloq.store.store import Store
 
 STORED_STATES = {state.encode(): state for state in TaskState}
 

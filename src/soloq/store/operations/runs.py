@@ -12,13 +12,14 @@ import msgspec
 from soloq.errors import PayloadError, TaskNotFoundError, TaskStateError
 from soloq.info import TaskInfo
 from soloq.model import encoding, validation
-from soloq.store import MAX_BATCH, Store
 from soloq.store.connection.operation import Operation
+from soloq.store.constants import MAX_BATCH
 from soloq.store.journal import Journal
 from soloq.store.operations import tasks
 from soloq.store.operations.reading import text
 from soloq.store.operations.tasks import read_info
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 READ_RUNS = Script("workflows/read_runs", writes=False)
 _SIGNAL = Script("workflows/signal", replicated=True)

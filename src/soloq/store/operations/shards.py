@@ -9,7 +9,6 @@ from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from soloq.store import Store
 from soloq.store.connection.link import Link, raise_on_error
 from soloq.store.connection.operation import (
     TRANSIENT_ERRORS,
@@ -23,6 +22,7 @@ from soloq.store.connection.topology import ask
 from soloq.store.constants import LISTED_STATES
 from soloq.store.operations import reading
 from soloq.store.operations.reading import glob_escaped, text
+from soloq.store.store import Store
 
 SIGNS_OF_A_QUEUE = (*LISTED_STATES, "groups", "processed", "paused")
 _SCAN_COUNT = 5000

@@ -9,12 +9,13 @@ import msgspec
 
 from soloq.info import Progress, TaskInfo, TaskState, WaitReason
 from soloq.model.encoding import DECODE_ERRORS
-from soloq.store import Store, messages
+from soloq.store import messages
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import UNREADABLE_TYPE
 from soloq.store.messages import as_datetime
 from soloq.store.operations.reading import STORED_STATES
 from soloq.store.script import Script
+from soloq.store.store import Store
 
 _DESCRIBE = Script("describe_task", writes=False)
 _CANCEL = Script("cancel")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from soloq.store import Store
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.reading import glob_escaped
+from soloq.store.store import Store
 
 
 def _keys(store: Store, pattern: str) -> Operation[list[str]]:

@@ -9,11 +9,13 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from soloq.errors import StoreError, StoreUnavailableError
-from soloq.store import MAX_BATCH, Store
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.connection.session import Sender
+from soloq.store.constants import MAX_BATCH
 from soloq.store.operations import leases
-from soloq.store.operations.exchange import AttemptOutcome, Exchanged, exchange
+from soloq.store.operations.exchange import Exchanged, exchange
 from soloq.store.operations.fail_fast import fail_fast
+from soloq.store.store import Store
 from soloq.worker.background import Background, Health
 from soloq.worker.claiming.memory_guard import MemoryGuard
 from soloq.worker.claiming.queues import Queue, Queues

@@ -6,8 +6,8 @@ import asyncio
 from time import monotonic
 
 from soloq.errors import StoreError
-from soloq.store import Store
 from soloq.store.operations.exchange import await_pending
+from soloq.store.store import Store
 from soloq.worker.background import Health
 from soloq.worker.claiming.exchanger import REST_SECONDS, Exchanger
 from soloq.worker.claiming.queues import Queue

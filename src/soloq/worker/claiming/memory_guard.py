@@ -7,10 +7,11 @@ import random
 from collections.abc import Sequence
 from time import monotonic
 
-from soloq.store import Store
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.connection.memory import COPIES
 from soloq.store.connection.operation import Operation
-from soloq.store.operations.exchange import AttemptOutcome, count_completed
+from soloq.store.operations.exchange import count_completed
+from soloq.store.store import Store
 from soloq.worker.execution.attempt import Attempt
 
 log = logging.getLogger("soloq.worker")

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from heapq import heappop, heappush
 from itertools import count
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from soloq.errors import UsageError
 from soloq.model import validation
-from soloq.worker.execution.attempt import Attempt
+
+if TYPE_CHECKING:
+    from soloq.worker.execution.attempt import Attempt
 
 log = logging.getLogger("soloq.worker")
 

@@ -23,9 +23,10 @@ from soloq.info import Progress
 from soloq.model import validation
 from soloq.model.task import Task
 from soloq.store import messages
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.constants import UNREADABLE_TYPE
 from soloq.store.messages import DEFAULT_TIMEOUT, TaskMessage, read_message
-from soloq.store.operations.exchange import AttemptOutcome, Exchanged
+from soloq.store.operations.exchange import Exchanged
 from soloq.worker.lease_terms import LeaseTerms
 
 _LONGEST_PROGRESS_MESSAGE = 1000

@@ -6,7 +6,7 @@ import logging
 from time import monotonic
 from typing import Any
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.worker.execution.attempt import Attempt, Stop
 
 log = logging.getLogger("soloq.worker")

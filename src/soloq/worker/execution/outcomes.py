@@ -6,7 +6,7 @@ import logging
 import random
 from typing import Any, TypeVar
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.app.arguments import UnfitPayloadError
 from soloq.errors import (
     HandlerNotFoundError,
@@ -20,10 +20,10 @@ from soloq.errors import (
     UsageError,
 )
 from soloq.model import validation
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.constants import PIN, UNREADABLE_TYPE
 from soloq.store.messages import deadline_of
 from soloq.store.operations.enqueue import milliseconds
-from soloq.store.operations.exchange import AttemptOutcome
 from soloq.worker.execution.attempt import Attempt, Stop
 from soloq.worker.execution.tracebacks import summary_of, traceback_of
 

@@ -10,7 +10,7 @@ from threading import get_ident
 from time import monotonic
 from typing import Any, cast
 
-from soloq.app import App
+from soloq.app.app import App
 from soloq.app.context import CURRENT
 from soloq.app.deferred import PLAIN_TYPES, exhausted, needs_loop, resolved
 from soloq.app.middleware import AsyncMiddleware

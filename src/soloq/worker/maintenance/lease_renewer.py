@@ -14,10 +14,10 @@ from time import monotonic
 from typing import Any
 
 from soloq.errors import StoreError
-from soloq.store import Store
 from soloq.store.connection.operation import Operation
 from soloq.store.operations import leases
 from soloq.store.operations.fail_fast import fail_fast
+from soloq.store.store import Store
 from soloq.worker.background import Background, Health, wait_for_event
 from soloq.worker.claiming.queues import Queues
 from soloq.worker.execution.attempt import Attempt, Stop

@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Iterator
 from time import monotonic, sleep
 
 from soloq.errors import StoreError
-from soloq.store import Store
 from soloq.store.connection.operation import Operation, T
 from soloq.store.constants import MAX_BATCH
 from soloq.store.operations import leases
 from soloq.store.operations.fail_fast import fail_fast
 from soloq.store.operations.heartbeat import Running
+from soloq.store.store import Store
 from soloq.worker.background import Health
 from soloq.worker.execution.attempt import Attempt
 

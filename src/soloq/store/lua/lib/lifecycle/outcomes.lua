@@ -1,4 +1,4 @@
--- Applies an attempt's outcome to its task. An outcome is AttemptOutcome in operations/exchange.py: its kind, and
+-- Applies an attempt's outcome to its task. An outcome is AttemptOutcome in attempt_outcome.py: its kind, and
 -- any of delay, error, traceback, spends_retry, retention, progress, result (an index into ARGV) and a workflow's run.
 
 local counters = require('runtime/counters')

@@ -1,0 +1,26 @@
+"""What a worker tells Redis of an attempt that has ended."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import msgspec
+
+
+class AttemptOutcome(msgspec.Struct, omit_defaults=True, gc=False):
+    """How an attempt ended: see lua/lib/lifecycle/outcomes.lua. `delay` is in milliseconds."""
+
+    kind: Literal[
+        "complete", "revoke", "cancel", "retry", "archive", "snooze", "requeue", "unhandled", "unreadable",
+        "limited", "suspend",
+    ]  # fmt: skip
+    delay: int | None = None
+    error: str | None = None
+    traceback: str | None = None
+    spends_retry: bool = False
+    retention: int | None = None
+    progress: str | None = None
+    result: int | None = None
+    timed_out: bool = False
+    run: tuple[Any, ...] | None = None
+    """For a workflow: a list of bytes, then what features/workflows/lua/run.lua takes with them."""
