@@ -112,6 +112,21 @@ async def leave_behind(task):
     loop.add_signal_handler(signal.SIGUSR1, culprit, task)
 
 
+@app.task(name="double", unique=True)
+def double(number: int) -> int:
+    return 2 * number
+
+
+@app.workflow(name="workflow")
+async def workflow() -> int:
+    return await double.run(21)
+
+
+@app.workflow(name="failing workflow")
+async def failing_workflow() -> None:
+    raise ValueError("on purpose")
+
+
 @app.handler("die")
 def die(task):
     os.kill(os.getpid(), signal.SIGKILL)

@@ -51,6 +51,14 @@ def test_a_cancel_leads_to_a_kill_and_frees_the_key(scene, type):
     assert scene.enqueue(type, unique=True, delay=3600).outcome == "created"
 
 
+def test_runs_whose_outcomes_a_killed_process_hands_over_go_on_from_them(scene):
+    run, failing = scene.enqueue("workflow"), scene.enqueue("failing workflow")
+    scene.enqueue("block the loop", timeout=0.3)
+    scene.start("--kill-after=0", "--shutdown-timeout=0")
+    assert scene.reaches(run, "completed").result == b"42"
+    assert scene.reaches(failing, "archived").last_error == "ValueError: on purpose"
+
+
 def test_behind_a_blocked_loop_only_the_task_that_blocks_it_is_charged(scene):
     scene.enqueue("polite", timeout=0.7)
     task = scene.enqueue("block the loop", timeout=1)

@@ -169,7 +169,7 @@ class ChildMonitor(threading.Thread):
             else:
                 left.append(stuck.as_put_back(attempt))
         self.report(last=True)
-        self.send(protocol.Handover(left))
+        self.send(protocol.Handover.of(left))
         # Only with every handler overdue or ended: one that ran on would outlive its place in the handover.
         if charged and all(each.ended or each in charged for each in list(engine.exchanger.held)):
             for reporter in engine.app.error_reporters:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from time import monotonic
 
+from msgspec.structs import replace
+
 from soloq.app.app import App
 from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.connection.operation import Operation
@@ -91,7 +93,8 @@ class HeldTasks:
         direct: dict[str, list[Left]] = {}
         for left in [] if handover is None else (yield from self._left_behind(handover, queues)):
             if left.outcome is not None and left.outcome.kind in _FOR_A_WORKER:
-                outcomes.setdefault(left.queue, {})[left.raw_id] = left.outcome
+                # A verdict cannot hold a workflow's last records. They only spare a rerun one more failure.
+                outcomes.setdefault(left.queue, {})[left.raw_id] = replace(left.outcome, run=None)
             else:
                 direct.setdefault(left.queue, []).append(left)
         held = sum(map(len, direct.values()))

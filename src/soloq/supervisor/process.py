@@ -146,8 +146,8 @@ class Process:
                 self.served = True
             case protocol.Leaving(seconds):
                 self.expect_exit_in(seconds)
-            case protocol.Handover(left):
-                self.handover = left
+            case protocol.Handover():
+                self.handover = report.left()
             case protocol.Done() | protocol.Failed():
                 self.outcome = report
                 self.expect_exit_in(_EXIT_AFTER_DONE)

@@ -95,7 +95,15 @@ class Left(msgspec.Struct):
 class Handover(msgspec.Struct, tag=True):
     """It is about to kill itself. Any task that it holds and does not name here is to be put back."""
 
-    left: list[Left]
+    packed: bytes
+    """As MessagePack, since JSON would change the bytes and the numbered keys in a workflow's outcome."""
+
+    @classmethod
+    def of(cls, left: list[Left]) -> Handover:
+        return cls(msgspec.msgpack.encode(left))
+
+    def left(self) -> list[Left]:
+        return msgspec.msgpack.decode(self.packed, type=list[Left])
 
 
 class Done(msgspec.Struct, tag=True):
