@@ -1,15 +1,17 @@
 """Redis's clock steps, for real, while workers run and die."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from soloq import App, Limit, Task, current
+from soloq import App, Client, Limit, OutcomeUnknownError, StoreUnavailableError, Task, current
 from soloq.features.limits import store as limits
 from soloq.store.connection.session import Sender
 from soloq.store.operations import leases, maintenance
 from soloq.store.operations.exchange import exchange
 from soloq.worker.maintenance import recovery_delay
+from soloq.worker.maintenance.clock_watch import ClockReading, ClockWatch
 from tests.support import audit
 from tests.support.clock import server_clock
 from tests.support.handlers import gate, logged
@@ -17,7 +19,7 @@ from tests.support.proxy import Proxy
 from tests.support.servers import RedisServer, wait_for
 from tests.support.workers import Hand, burst, serving
 
-LEASES = "asynq:{default}:lease"
+LEASES, CLOCK = "asynq:{default}:lease", "asynq:{default}:clock"
 
 
 @pytest.fixture
@@ -111,10 +113,10 @@ def test_workers_that_start_on_a_host_with_a_slow_clock_put_off_a_recovery_only_
     stepped.step(300)
     for count in 1, 2:
         # As a worker on another host, whose clock is 10 s ahead of this one's, would note.
-        stepped.redis.set("asynq:{default}:clock_lead", 290_000, ex=600)
+        stepped.redis.hset(CLOCK, "lead", 290)
         with serving(app):
             wait_for(lambda count=count: realignments(caplog) == count, "the step to be suspected")
-            wait_for(lambda: stepped.redis.exists("asynq:{default}:realigned"), "the leases to move")
+            wait_for(lambda: stepped.redis.hexists(CLOCK, "suspected"), "the leases to move")
         ends.append(stepped.redis.zscore(LEASES, task.id))
     assert ends[0] == ends[1]
 
@@ -144,7 +146,7 @@ def test_leases_move_once_however_many_workers_notice(stepped, step):
     before = [score for _, score in stepped.redis.zrange(LEASES, 0, -1, withscores=True)]
     stepped.step(step)
     for _ in range(3):
-        client.store.run(leases.realign(client.store, "default", leases.ClockStep(step, step, since=5)))
+        client.store.run(leases.realign(client.store, "default", leases.ClockStep(step, step, moved=0)))
     after = [score - step for _, score in stepped.redis.zrange(LEASES, 0, -1, withscores=True)]
     assert after == pytest.approx(before, abs=0.01)
 
@@ -209,12 +211,74 @@ def test_a_worker_that_missed_two_steps_applies_the_second_though_another_applie
     ((_, before),) = stepped.redis.zrange(LEASES, 0, -1, withscores=True)
 
     stepped.step(30)
-    store.run(leases.realign(store, "default", leases.ClockStep(30, 30, since=1)))
+    store.run(leases.realign(store, "default", leases.ClockStep(30, 30, moved=0)))
     stepped.step(30)
-    store.run(leases.realign(store, "default", leases.ClockStep(60, 60, since=18)))
+    store.run(leases.realign(store, "default", leases.ClockStep(60, 60, moved=0)))
 
     ((_, after),) = stepped.redis.zrange(LEASES, 0, -1, withscores=True)
-    assert after == pytest.approx(before + 60, abs=5)
+    assert after == pytest.approx(before + 60, abs=0.01)
+
+
+def lease_left(stepped):
+    ((_, end),) = stepped.redis.zrange(LEASES, 0, -1, withscores=True)
+    return end - stepped.redis.time()[0]
+
+
+def test_a_step_is_not_lost_with_a_worker_that_saw_it_and_died(stepped, caplog):
+    store = stepped.app.client.store
+    stepped.app.client.enqueue(Task("t"))
+    claim_and_die(store, lease=600)
+    store.run(maintenance.forward(store, "default"))
+    stepped.step(3600)
+    store.run(maintenance.forward(store, "default", lead=0))
+
+    with serving(stepped.app):
+        wait_for(lambda: lease_left(stepped) > 500, "the lease to move")
+
+
+def test_a_new_worker_that_sees_a_step_also_applies_one_from_before_its_start():
+    now = time.monotonic()
+    watch = ClockWatch(ClockReading(time.time() + 30, now, now))
+
+    step = watch.step_before(ClockReading(time.time() + 60, now, now, moved=0), earlier_lead=0)
+
+    assert step.least == pytest.approx(60, abs=5)
+
+
+def test_a_step_is_applied_later_if_moving_the_leases_fails(stepped, monkeypatch):
+    app, failures, realign = stepped.app, [StoreUnavailableError("cut off")], leases.realign
+
+    def fail_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return realign(*arguments)
+
+    monkeypatch.setattr(leases, "realign", fail_once)
+    app.client.enqueue(Task("t"))
+    claim_and_die(app.client.store, lease=600)
+    with serving(app):
+        wait_for(lambda: stepped.redis.exists(CLOCK), "the first look")
+        stepped.step(3600)
+        wait_for(lambda: not failures and lease_left(stepped) > 500, "the lease to move")
+
+
+def test_an_enqueue_is_not_stored_again_after_the_clock_has_leapt_past_its_receipt_and_back(stepped):
+    store, pending = stepped.app.client.store, "asynq:{default}:pending"
+    with Proxy(stepped.server.port) as proxy, Client(proxy.url) as client, ThreadPoolExecutor() as pool:
+        client.enqueue(Task("t"))
+        proxy.drop_next_reply(b"EVALSHA", cut=False)
+        sending = pool.submit(client.enqueue, Task("t"))
+        wait_for(lambda: stepped.redis.llen(pending) == 2, "the first copy")
+        (receipt,) = stepped.redis.keys("*:receipt:*")
+        stepped.step(3600)
+        wait_for(lambda: not stepped.redis.exists(receipt), "the receipt to end")
+        store.run(leases.realign(store, "default", leases.ClockStep(3600, 3600, moved=0)))
+        stepped.step(-3600)
+        proxy.cut()
+        with pytest.raises(OutcomeUnknownError):
+            sending.result()
+        client.enqueue(Task("t"))
+    assert stepped.redis.llen(pending) == 3
 
 
 def test_a_claim_that_is_sent_again_keeps_its_fence(client):

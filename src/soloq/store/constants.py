@@ -12,6 +12,12 @@ LEASE_SECONDS = 15
 EXCLUSIVE_LEASE_FACTOR = 3
 """How many times as long it lasts if the attempt holds a uniqueness key or a permit."""
 
+SMALLEST_CLOCK_STEP = 0.5
+"""How many seconds Redis's clock must jump for the leases to be moved."""
+
+CLOCK_KEPT = 7 * 86400
+"""How many seconds a queue remembers what its workers have seen of Redis's clock."""
+
 UNREADABLE_TYPE = "soloq:unreadable"
 """The type of the message that stands in for one that cannot be decoded."""
 

@@ -41,13 +41,13 @@ def _envelope(session: Session, request: Any, sender: Sender, sent_at: float = 0
 def _correct_clock(session: Session, expired: ErrorReply, receipt_until: float, corrections: int) -> None:
     """Learn Redis's time from its refusal (see lua/lib/runtime/receipt.lua). Raises if a resend is unsafe."""
     redis_now = int(expired.text.split()[0])
-    session.skew_ms = redis_now - time.time() * 1000
     if expired.after_resend and redis_now > receipt_until:
         raise OutcomeUnknownError(
             f"a reply from Redis at {session.link.name} was lost, and by its clock the request is too old to "
             "send again, so it may or may not have taken effect. An enqueue with task_id= or unique= is safe "
             "to repeat."
         )
+    session.skew_ms = redis_now - time.time() * 1000
     if corrections > _MOST_CLOCK_CORRECTIONS:
         raise StoreError(
             f"requests keep expiring on their way to Redis at {session.link.name}. "

@@ -27,11 +27,18 @@ from soloq.store.connection.topology import Topology, ask
 _EXPLAINED = {"ASK": "the queue's slot is being migrated", "READONLY": "READONLY: this server is a replica"}
 _NO_ANSWER = ErrorReply("CLUSTERDOWN", "no answer from this shard")
 _NO_SCRIPTS = re.compile(r"unknown command .?eval|to run the 'eval|undeclared key|bad lua script", re.I)
+_SCRIPT_CALLS = b"EVAL", b"EVALSHA"
 _FIRST_PAUSE = 0.01
 _LONGEST_PAUSE = 1.0
 _LAST_TRY = 0.5
 # Short, since a replica that does not confirm may have become the primary. It grows with the pauses.
 _FIRST_WAIT = 0.2
+
+
+def _as_resend(call: Command) -> Command:
+    """A script's call with its key given twice: see lua/lib/runtime/prelude.lua."""
+    verb, script, keys, route, *arguments = call
+    return (verb, script, b"2", route, route, *arguments) if keys == b"1" else call
 
 
 class Link:
@@ -126,6 +133,8 @@ class Link:
                 raise self._gave_up(cause, unknown=writes and unsure)
             yield Sleep(min(pause * random.uniform(0.5, 1), spare))
             pause = min(pause * 3, _LONGEST_PAUSE)
+            if unsure and commands[-1][0] in _SCRIPT_CALLS:
+                commands = [*commands[:-1], _as_resend(commands[-1])]
 
     def scatter(
         self, requests: Sequence[tuple[str, Command]], *, patient: bool = True

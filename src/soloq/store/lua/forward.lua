@@ -1,14 +1,13 @@
 -- Moves one batch of due tasks out of `scheduled` and `retry`, earliest first.
 -- Returns how many, whether any task is pending, whether the queue is paused, and the time to the next
 -- due task (or check of the archive) and to the next end of a lease (false if there is none). Then Redis's own
--- time, and whether a lease was written later than that, which shows that the clock has stepped back. Last, if
--- there are leases, by how many milliseconds Redis's clock was ahead of the previous caller's.
--- request: {own_clock}.
+-- time, and whether a lease was written later than that, which shows that the clock has stepped back. Last, what
+-- the hash `clock` had: the total by which leases were moved, and if there are leases, the lead.
+-- request: {own_clock, lead}.
 
 local pending = require('lifecycle/pending')
 local place = require('lifecycle/place')
 
-local CLOCK_LEAD_KEPT = 7 * 86400
 local ARCHIVE_RECHECK = 50
 local WAITING = { 'scheduled', 'retry' }
 local moving = {}
@@ -74,11 +73,15 @@ local function has_lease_from_the_future()
   return (score - require('lifecycle/lease_length').read(id)) * 1000 > now + 500
 end
 
--- A worker that starts after a step of the clock can learn of it only from those before it.
+-- A worker that starts after a step of the clock can learn of it only from those before it. Each gives the lead of
+-- its previous call, since it has not yet moved the leases for any step that this one shows.
 local function swap_clock_lead(has_leases)
-  if not has_leases then return false end
-  local lead = int_string((now_us - clock_offset_us) / 1000 - request.own_clock * 1000)
-  return tonumber(redis.pcall('SET', Q .. 'clock_lead', lead, 'EX', CLOCK_LEAD_KEPT, 'GET')) or false
+  local moved, earlier = unpack(call('HMGET', Q .. 'clock', 'moved', 'lead'))
+  if not has_leases then return moved, false end
+  local lead = request.lead or earlier or (now_us - clock_offset_us) / 1e6 - request.own_clock
+  call('HSET', Q .. 'clock', 'lead', string.format('%.3f', lead))
+  call('EXPIRE', Q .. 'clock', constants.CLOCK_KEPT)
+  return moved, earlier
 end
 
 -- Go and soloq 0.1.0 can fill the shared archive, and then cut it, well before the next round of maintenance.

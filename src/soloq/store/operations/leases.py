@@ -189,17 +189,26 @@ def read_clock(store: Store) -> Operation[float]:
 
 
 class ClockStep(NamedTuple):
-    """Redis's clock has stepped by between `least` and `most` seconds, within the last `since` seconds."""
+    """Redis's clock has stepped by between `least` and `most` seconds."""
 
     least: float
     most: float
-    since: float
+    moved: float | None = None
+    """The total by which the queue's leases had been moved before it, if that is known."""
+    lead: float | None = None
+    """If the step is only suspected, because Redis's clock is this far ahead of the host's."""
 
 
-def realign(store: Store, queue: str, step: ClockStep | None) -> Operation[None]:
-    """Move leases by a step of the clock. With none, only cut those that were written in the future."""
+def realign(store: Store, queue: str, step: ClockStep | None) -> Operation[float]:
+    """Move leases by a step of the clock. With none, only cut those that were written in the future.
+
+    Returns the total by which the queue's leases have now been moved.
+    """
     request: dict[str, Any] = {"step": step and step._asdict(), "cursor": "0"}
-    while (cursor := (yield from store.call(_REALIGN, store.queue_key(queue), request))) != b"0":
+    while True:
+        cursor, moved = yield from store.call(_REALIGN, store.queue_key(queue), request)
+        if cursor == b"0":
+            return float(moved)
         request["cursor"] = cursor.decode()
 
 

@@ -42,16 +42,19 @@ class Forwarded(NamedTuple):
     store_time: float
     """Without the offset that tests may add."""
     has_lease_from_the_future: bool
+    leases_moved: float
+    """The total by which steps of the clock have moved the queue's leases."""
     earlier_lead: float | None
     """How far Redis's clock was ahead of the last caller's, if the queue has leases."""
 
 
-def forward(store: Store, queue: str) -> Operation[Forwarded]:
-    """Make one batch of due tasks pending."""
-    reply = yield from store.call(_FORWARD, store.queue_key(queue), {"own_clock": time.time()})
-    moved, pending, paused, *times, now_us, ahead, lead_ms = reply
-    next_due, lease_end, lead = (None if ms is None else ms / 1000 for ms in (*times, lead_ms))
-    return Forwarded(moved, bool(pending), bool(paused), next_due, lease_end, now_us / 1e6, bool(ahead), lead)
+def forward(store: Store, queue: str, lead: float | None = None) -> Operation[Forwarded]:
+    """Make one batch of due tasks pending. `lead` is stored for later callers, as their `earlier_lead`."""
+    reply = yield from store.call(_FORWARD, store.queue_key(queue), {"own_clock": time.time(), "lead": lead})
+    moved, pending, paused, *times, now_us, ahead, leases_moved, earlier_lead = reply
+    next_due, lease_end = (None if ms is None else ms / 1000 for ms in times)
+    clock = now_us / 1e6, bool(ahead), float(leases_moved or 0), earlier_lead and float(earlier_lead)
+    return Forwarded(moved, bool(pending), bool(paused), next_due, lease_end, *clock)
 
 
 def queue_names(store: Store) -> Operation[list[str]]:

@@ -5,11 +5,8 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
+from soloq.store.constants import SMALLEST_CLOCK_STEP
 from soloq.store.operations.leases import ClockStep
-
-_SMALLEST_STEP = 0.5
-# A host whose own clock is wrong sees a step at each start. The leases move for it once in this time at most.
-_SAME_STEP_WITHIN = 60.0
 
 
 class ClockReading(NamedTuple):
@@ -18,6 +15,16 @@ class ClockReading(NamedTuple):
     store_time: float
     sent_at: float
     answered_at: float
+    moved: float | None = None
+    """The total by which steps up to this reading have moved the queue's leases, if it is known."""
+
+    @property
+    def doubt(self) -> float:
+        return self.answered_at - self.sent_at
+
+    def lead(self) -> float:
+        """At least how far Redis's clock was ahead of this host's."""
+        return self.store_time - (time.time() - (time.monotonic() - self.answered_at))
 
 
 class ClockWatch:
@@ -25,33 +32,33 @@ class ClockWatch:
 
     def __init__(self, first: ClockReading | None) -> None:
         self.last = first
-        self._is_new = True
+        self.lead: float | None = None
+        """That of the last reading for which the leases are known to be in place."""
 
     def step_before(self, reading: ClockReading, earlier_lead: float | None) -> ClockStep | None:
-        """`earlier_lead` is how far Redis's clock was ahead of the last worker's that looked at the queue."""
-        step, was_new, self._is_new = self._step_seen(reading), self._is_new, False
-        if step is None and was_new and earlier_lead is not None:
-            return _step_before_the_start(reading, earlier_lead)
-        return step
+        """`earlier_lead` is that of the last worker that looked at the queue.
 
-    def _step_seen(self, reading: ClockReading) -> ClockStep | None:
-        last = self.last or reading
-        moved = reading.store_time - last.store_time
-        least = moved - (reading.answered_at - last.sent_at)
-        most = moved - (reading.sent_at - last.answered_at)
-        stepped = least > _SMALLEST_STEP or most < -_SMALLEST_STEP
+        It finds the same step again until `accept` is called, so a failure in between loses none.
+        """
+        seen = _step_between(self.last or reading, reading)
+        if self.lead is not None or earlier_lead is None:
+            return seen
+        # Before this worker's start. Only forward, as a step back shows in the leases themselves.
+        lead = reading.lead()
+        if (least := lead - earlier_lead) > SMALLEST_CLOCK_STEP + (max(seen.most, 0) if seen else 0):
+            return ClockStep(least, least + reading.doubt, lead=lead)
+        return seen
+
+    def accept(self, reading: ClockReading, *, after_step: bool) -> None:
+        """Once the leases have been moved for any step before it."""
         # A slow reply says too little to measure the next step by.
-        if stepped or self.last is None or _doubt(reading) < max(_SMALLEST_STEP, _doubt(last)):
-            self.last = reading
-        return ClockStep(least, most, since=reading.answered_at - last.sent_at) if stepped else None
+        if after_step or self.last is None or reading.doubt < max(SMALLEST_CLOCK_STEP, self.last.doubt):
+            self.last, self.lead = reading, reading.lead()
 
 
-def _step_before_the_start(reading: ClockReading, earlier_lead: float) -> ClockStep | None:
-    """Only forward. A step back shows in the leases themselves."""
-    answered_at = time.time() - (time.monotonic() - reading.answered_at)
-    least = reading.store_time - answered_at - earlier_lead
-    return ClockStep(least, least + _doubt(reading), _SAME_STEP_WITHIN) if least > _SMALLEST_STEP else None
-
-
-def _doubt(reading: ClockReading) -> float:
-    return reading.answered_at - reading.sent_at
+def _step_between(last: ClockReading, reading: ClockReading) -> ClockStep | None:
+    passed = reading.store_time - last.store_time
+    least = passed - (reading.answered_at - last.sent_at)
+    most = passed - (reading.sent_at - last.answered_at)
+    stepped = least > SMALLEST_CLOCK_STEP or most < -SMALLEST_CLOCK_STEP
+    return ClockStep(least, most, last.moved) if stepped else None

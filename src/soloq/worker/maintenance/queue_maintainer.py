@@ -252,36 +252,37 @@ class QueueMaintainer(Service):
             await (asyncio.gather(*checks) if len(checks) > 1 else checks[0])
 
     async def _forward_and_recover(self, queue: Queue) -> None:
-        sent_at = monotonic()
-        report = await self._ask(maintenance.forward(self._store, queue.name))
-        reading = ClockReading(report.store_time, sent_at, monotonic())
+        sent_at, clock = monotonic(), self._clocks.get(queue)
+        report = await self._ask(maintenance.forward(self._store, queue.name, clock.lead if clock else None))
+        reading = ClockReading(report.store_time, sent_at, monotonic(), report.leases_moved)
         if report.pending and not report.paused:
             self._exchanger.wake(queue)
         if report.next_due is not None and report.next_due < 2 * _LONGEST_INTERVAL:
             yields = not report.moved and report.next_due < _YIELD_SECONDS and random.random() < 0.5
             self._check_in(queue, _YIELD_SECONDS * random.random() if yields else report.next_due)
-        if (recovery_delay := self._recovery_delays.get(queue)) is None:
+        if clock is None or (recovery_delay := self._recovery_delays.get(queue)) is None:
             return
-        clock = self._clocks[queue]
         if clock.last is None:
             recovery_delay.clock_in_doubt()
         step = clock.step_before(reading, report.earlier_lead)
-        if report.next_lease_end is not None and (step or report.has_lease_from_the_future):
+        if step or report.has_lease_from_the_future:
             recovery_delay.clock_in_doubt()
-            await self._realign(queue, step)
+            if report.next_lease_end is not None:
+                size = f"by {step.most:+.1f} s" if step else "back"
+                log.warning(
+                    "Redis's clock jumped %s, so the leases in queue %r are adjusted", size, queue.name
+                )
+            moved = await self._store.arun(leases.realign(self._store, queue.name, step))
+            clock.accept(reading._replace(moved=moved), after_step=True)
+            self._check_in(queue, 0)
             return
+        clock.accept(reading, after_step=False)
         if report.next_lease_end == 0:
             await self._recover(queue, recovery_delay, expired_by=report.store_time)
             return
         recovery_delay.nothing_expired()
         if report.next_lease_end is not None and report.next_lease_end < self._interval:
             self._check_in(queue, report.next_lease_end)
-
-    async def _realign(self, queue: Queue, step: leases.ClockStep | None) -> None:
-        size = f"by {step.most:+.1f} s" if step else "back"
-        log.warning("Redis's clock jumped %s, so the leases in queue %r are adjusted", size, queue.name)
-        await self._store.arun(leases.realign(self._store, queue.name, step))
-        self._check_in(queue, 0)
 
     async def _recover(self, queue: Queue, recovery_delay: RecoveryDelay, *, expired_by: float) -> None:
         await self._ask(self._lease_renewer.renew(queue.name))

@@ -1,7 +1,8 @@
 -- The start of every script. Its locals are the only names that a module can use without a require.
 --
--- KEYS[1] is a key that never exists: it routes the call and gives the prefix of all other keys. ARGV[1] is a run of
--- MessagePack values. Bytes travel in the further ARGV, because Redis's MessagePack reader has no binary type.
+-- KEYS[1] is a key that never exists: it routes the call and gives the prefix of all other keys. KEYS[2] is there if
+-- an earlier copy of the call may have run. ARGV[1] is a run of MessagePack values. Bytes travel in the further ARGV,
+-- because Redis's MessagePack reader has no binary type.
 local call = redis.call
 local Q = string.sub(KEYS[1], 1, -#'route' - 1)
 local TASK = Q .. 't:'

@@ -24,6 +24,13 @@ local function once(act, replay, min_keep)
   if math.abs(real_now - sent_at) > receipt_ms / 3 then
     return redis.error_reply('EXPIRED ' .. int_string(real_now))
   end
+  if KEYS[2] then
+    -- A leap of the clock since the first copy may have ended its receipt, even if the clock has come back.
+    local from, to = unpack(call('HMGET', Q .. 'clock', 'leapt_from', 'leapt_to'))
+    if from and math.abs(from - sent_at) < receipt_ms / 2 and to - sent_at > receipt_ms * 2 / 3 then
+      return redis.error_reply('EXPIRED ' .. to)
+    end
+  end
   local reply, kept = act()
   -- A call that fails in its last writes must leave no receipt.
   commit()
