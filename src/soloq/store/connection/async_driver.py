@@ -39,6 +39,7 @@ from soloq.store.connection.operation import (
     Sleep,
     T,
 )
+from soloq.store.connection.spinning import LONGEST_SPIN, SpinTrials
 
 # A timer can run before the loop has read what arrived while it was blocked, so silence is checked twice.
 _SECOND_CHECK = 0.005
@@ -74,6 +75,9 @@ class AsyncConnection:
         self._redis: Any = None
         self._timeout = self._timer_at = inf
         self._timer: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
+        self._spins, self._spin_until = SpinTrials(), 0.0
+        self._is_spinning = False
 
     async def open(self, timeout: float) -> None:
         endpoint, node = self._endpoint, self._endpoint.node
@@ -101,9 +105,22 @@ class AsyncConnection:
                 raise ConnectionResetError(HUNG_UP)
             await connection.send_packed_command((packed[start : start + CHUNK],), False)
             parser.active_at = monotonic()
+        if self._spins.is_due():
+            self._spin_until = parser.active_at + LONGEST_SPIN
+            if not self._is_spinning:
+                self._spin()
         replies = [await parser.read_response() for _ in range(count)]
+        if self._spin_until:
+            self._spins.note(answered=parser.active_at <= self._spin_until)
+            self._spin_until = 0
         self._timeout = inf
         return replies
+
+    def _spin(self) -> None:
+        """While it has a callback to run, the loop polls its sockets and does not sleep."""
+        self._is_spinning = monotonic() < self._spin_until
+        if self._is_spinning:
+            self._loop.call_soon(self._spin)
 
     def _check_silence_in(self, seconds: float, *, again: bool = False) -> None:
         """One timer serves many requests, since a timer each would cost a tenth of a request."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import select
 import socket
 import time
 from collections import defaultdict
@@ -39,6 +40,7 @@ from soloq.store.connection.operation import (
     Send,
     T,
 )
+from soloq.store.connection.spinning import LONGEST_SPIN, SpinTrials
 
 _Packed: TypeAlias = tuple[bytes, int, float]
 """A pipeline's bytes, its number of replies, and its timeout."""
@@ -62,9 +64,11 @@ class SyncConnection:
         node = endpoint.signed_node()
         self.parser, self._timeout = _Parser(endpoint), timeout
         self.redis = endpoint.new_connection(redis, node, self.parser, timeout)
+        self._arrivals, self._spins = select.poll(), SpinTrials()
         try:
             self.redis.connect()
             self.parser.signed_in = True
+            self._arrivals.register(self.parser.socket, select.POLLIN)
             endpoint.check_greeting(self.request(pack(endpoint.greeting), len(endpoint.greeting), timeout))
         except (*NETWORK_ERRORS, ValueError) as error:
             raise endpoint.failed_to_connect(self.close_after(error)) from None
@@ -76,7 +80,16 @@ class SyncConnection:
             self._timeout = timeout
         parser.active_at = monotonic()
         connection.send_packed_command((packed,) if len(packed) <= CHUNK else self._chunks(packed), False)
+        if self._spins.is_due():
+            self._spins.note(answered=self._spin())
         return [parser.read_response() for _ in range(count)]
+
+    def _spin(self) -> bool:
+        until, poll = monotonic() + LONGEST_SPIN, self._arrivals.poll
+        while not poll(0):
+            if monotonic() > until:
+                return False
+        return monotonic() <= until
 
     def _chunks(self, packed: bytes) -> Iterator[bytes]:
         for start in range(0, len(packed), CHUNK):
