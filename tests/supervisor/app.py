@@ -59,6 +59,11 @@ def quick(task):
     logging.getLogger("mine").info("got %s", task.payload.decode(), extra={"size": len(task.payload)})
 
 
+@app.handler("limited", limit=soloq.Limit(os.environ.get("SOLOQ_TEST_LIMIT", "one"), concurrent=1))
+def limited(task):
+    pass
+
+
 @app.handler("fail")
 def fail(task):
     raise ValueError(task.payload.decode())

@@ -50,6 +50,18 @@ def test_a_worker_starts_and_serves_the_other_shards_and_then_the_one_that_retur
     scene.reaches(scene.enqueue("quick", queue=lost), "completed")
 
 
+def test_tasks_whose_limit_is_on_a_dead_shard_leave_their_slots_to_others(cluster, scene, queues):
+    well, lost = queues
+    limited = [scene.enqueue("limited", queue=well) for _ in range(30)]
+    plain = scene.enqueue("quick", queue=well)
+    cluster.nodes[0].kill()
+    # A limit's name gives its slot, as a queue's does.
+    scene.start("-q", well, "-c2", SOLOQ_TEST_LIMIT=lost, SOLOQ_URL=cluster.url + "?timeout=2")
+    scene.reaches(plain, "completed")
+    cluster.nodes[0].start()
+    assert [scene.reaches(task, "completed").retried for task in limited] == [0] * 30
+
+
 def test_a_crash_is_recovered_at_once_although_the_queue_has_moved_since_the_last(cluster, scene, queues):
     queue, _ = queues
     worker = scene.start("-q", queue)

@@ -1,5 +1,6 @@
 """Redis's clock steps, for real, while workers run and die."""
 
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -38,6 +39,13 @@ def no_grace(monkeypatch):
 
 def claim_and_die(store, lease):
     store.run(exchange(store, "default", "dead", [], 10, lease=lease))
+
+
+def lead_now(stepped, behind=0):
+    """What a worker on this machine would store. With `behind`, one elsewhere with a clock that is ahead."""
+    seconds, microseconds = stepped.redis.time()
+    lead = ClockReading(seconds + microseconds / 1e6, 0, time.monotonic()).lead()
+    return lead._replace(over_wall=lead.over_wall - behind, boot_id="elsewhere") if behind else lead
 
 
 def realignments(caplog):
@@ -93,13 +101,18 @@ def test_a_dead_workers_task_is_recovered_neither_early_nor_late(stepped, before
 
 
 @pytest.mark.parametrize("step", [30, 3600])
-def test_a_worker_that_starts_after_a_step_forward_ends_no_lease_early(stepped, no_grace, step):
+@pytest.mark.parametrize("host_steps_too", [False, True] if sys.platform == "linux" else [False])
+def test_a_worker_that_starts_after_a_step_forward_ends_no_lease_early(
+    stepped, no_grace, step, host_steps_too
+):
     app, store, ran = stepped.app, stepped.app.client.store, []
     app.handler("t")(lambda task: ran.append(time.monotonic()))
     app.client.enqueue(Task("t"), unique=True)
     cut_off_at = time.monotonic()
     claim_and_die(store, lease=0.5)
-    store.run(maintenance.forward(store, "default"))
+    lead = lead_now(stepped)
+    # To a later worker, a step of its own wall clock looks as if the earlier lead had been that much greater.
+    store.run(maintenance.forward(store, "default", lead._replace(over_wall=step if host_steps_too else 0)))
     stepped.step(step)
     with serving(app):
         wait_for(lambda: ran, "the recovery")
@@ -113,7 +126,7 @@ def test_workers_that_start_on_a_host_with_a_slow_clock_put_off_a_recovery_only_
     stepped.step(300)
     for count in 1, 2:
         # As a worker on another host, whose clock is 10 s ahead of this one's, would note.
-        stepped.redis.hset(CLOCK, "lead", 290)
+        store.run(maintenance.forward(store, "default", lead_now(stepped, behind=10)))
         with serving(app):
             wait_for(lambda count=count: realignments(caplog) == count, "the step to be suspected")
             wait_for(lambda: stepped.redis.hexists(CLOCK, "suspected"), "the leases to move")
@@ -228,9 +241,10 @@ def test_a_step_is_not_lost_with_a_worker_that_saw_it_and_died(stepped, caplog):
     store = stepped.app.client.store
     stepped.app.client.enqueue(Task("t"))
     claim_and_die(store, lease=600)
-    store.run(maintenance.forward(store, "default"))
+    lead = lead_now(stepped)
+    store.run(maintenance.forward(store, "default", lead))
     stepped.step(3600)
-    store.run(maintenance.forward(store, "default", lead=0))
+    store.run(maintenance.forward(store, "default", lead))
 
     with serving(stepped.app):
         wait_for(lambda: lease_left(stepped) > 500, "the lease to move")
@@ -240,7 +254,7 @@ def test_a_new_worker_that_sees_a_step_also_applies_one_from_before_its_start():
     now = time.monotonic()
     watch = ClockWatch(ClockReading(time.time() + 30, now, now))
 
-    step = watch.step_before(ClockReading(time.time() + 60, now, now, moved=0), earlier_lead=0)
+    step = watch.step_before(ClockReading(time.time() + 60, now, now, moved=0), leases.ClockLead(0, 0, ""))
 
     assert step.least == pytest.approx(60, abs=5)
 
@@ -279,6 +293,35 @@ def test_an_enqueue_is_not_stored_again_after_the_clock_has_leapt_past_its_recei
             sending.result()
         client.enqueue(Task("t"))
     assert stepped.redis.llen(pending) == 3
+
+
+def permit_is_free(store, limit):
+    request = limits.PermitRequest.to(limit)
+    for permit in store.run(
+        limits.wake_and_check(store, store.run(limits.send(store, limit.name, request)).permits_to_check)
+    ):
+        request.add_unused(permit)
+    request.acquire.append(limits.permit_for("", "other", "next", "w", 1.5))
+    request.may_stay.append(limits.MayStay.YES)
+    return store.run(limits.send(store, limit.name, request)).places == [limits.GRANTED]
+
+
+@pytest.mark.parametrize("step", [90, 11_000, 3_000_000])
+def test_a_step_frees_no_permit_early_for_a_worker_of_another_queue(stepped, step):
+    store, limit = stepped.app.client.store, Limit("one", concurrent=1)
+    task = stepped.app.client.enqueue(Task("t"))
+    token = float(
+        store.run(exchange(store, "default", "cut off", [], 1, limited_types=["t"])).exclusive_token
+    )
+    request = limits.PermitRequest.to(limit)
+    request.acquire.append(limits.permit_for("", "default", task.id, "cut off", token))
+    assert store.run(limits.send(store, limit.name, request)).places == [limits.GRANTED]
+
+    for seconds in step, 20, 20:
+        stepped.step(seconds)
+        assert not permit_is_free(store, limit)
+    stepped.step(20)
+    assert permit_is_free(store, limit)
 
 
 def test_a_claim_that_is_sent_again_keeps_its_fence(client):

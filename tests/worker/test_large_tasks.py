@@ -165,7 +165,7 @@ def test_large_results_wait_for_room_while_other_tasks_run_and_none_is_lost(
     assert counters(redis) == (155, 0)
 
 
-@pytest.mark.parametrize("ending", ["room", "stop"])
+@pytest.mark.parametrize("ending", ["room", "room during a stop", "stop"])
 def test_results_that_would_make_redis_evict_wait_in_the_worker(app, client, redis, ending):
     ran, plain, all_started = [], [], threading.Barrier(10)
     app.handler("large")(lambda task: (ran.append(task.payload), all_started.wait(30), bytes(MB))[2])
@@ -173,15 +173,21 @@ def test_results_that_would_make_redis_evict_wait_in_the_worker(app, client, red
     handles = client.enqueue_many([Task("large", b"%d" % n, retention=3600) for n in range(10)])
     client.enqueue_many([Task("plain")] * 5)
     evicted = redis.info("stats")["evicted_keys"]
-    with room_for(redis, 5 * MB, "allkeys-lru"), serving(app, concurrency=10):
+    options = {"concurrency": 10, "shutdown_timeout": 0 if ending == "stop" else 30}
+    with room_for(redis, 5 * MB, "allkeys-lru"), serving(app, **options) as worker:
         wait_for(lambda: len(plain) == 5 and len(ran) == 10, "the other tasks")
         assert redis.zcard("asynq:{default}:completed") < 5
-        if ending == "room":
+        if ending == "room during a stop":
+            worker.stop()
+            wait_for(lambda: worker.engine.worker_context.stopping, "the stop")
+            looks = redis.info("commandstats")["cmdstat_zcard"]["calls"]
+            wait_for(lambda: redis.info("commandstats")["cmdstat_zcard"]["calls"] > looks, "another look")
+        if ending != "stop":
             redis.config_set("maxmemory", 100 * MB)
             wait_for(lambda: counters(redis) == (15, 0), "the results")
     assert (redis.info("stats")["evicted_keys"], len(ran)) == (evicted, 10)
     unfinished = {handle.info().state for handle in handles} - {"completed"}
-    assert unfinished == (set() if ending == "room" else {"pending"})
+    assert unfinished == ({"pending"} if ending == "stop" else set())
 
 
 def test_a_full_redis_does_not_keep_results_from_expiring_in_any_queue(app, client, redis, advance):

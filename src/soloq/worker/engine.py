@@ -259,6 +259,7 @@ class Engine:
             log.info("waiting up to %g s for %d running tasks", self.config.shutdown_timeout, running)
         while not self._is_drained() and (left := (self._stop_at or 0) - monotonic()) > 0:
             await wait_for_event(self._changed, left)
+        self.worker_context.out_of_time = True
         for attempt in list(exchanger.held):
             attempt.tell_to_stop(Stop.SHUTDOWN)
         give_up_at, hooks_left = monotonic() + self.store.link.timeout, self.hooks_running

@@ -252,7 +252,7 @@ def test_a_permit_lasts_as_long_as_its_holders_lease_and_then_comes_back(app, ha
     take_permit_by_hand(app, hand)
     record, ran = recorder(app)
     record.enqueue()
-    for seconds in 10, 6, 5:
+    for seconds in 10, 6, 10, 6:
         assert ran == []
         advance(seconds)
         burst(app)

@@ -43,6 +43,7 @@ class Limiter:
         self._wanted = False
         self._timer: asyncio.TimerHandle | None = None
         self._polls = True
+        self._is_unreachable = False
         self.is_one_of_several = False
         """Whether a task has other limits too. On standby it would keep their permits idle."""
         self._last_label = ""
@@ -56,6 +57,11 @@ class Limiter:
         """Ask for a permit. The future is done once `ask.place` has the answer."""
         self._asked = ask.number = self._asked + 1
         ask.answered = self._loop.create_future()
+        if self._is_unreachable:
+            # The task must not keep a slot from others, whose queue may be on a shard that answers.
+            ask.answered.set_result(None)
+            self.check_soon()
+            return ask.answered
         if self._limit.concurrent and not self.is_one_of_several:
             ask.may_stay = self._standby.may_stay(ask)
         self._new_asks.append(ask)
@@ -196,10 +202,13 @@ class Limiter:
             for ask in asks:
                 # It may have been granted.
                 self.release(ask, float("inf"))
+            for ask in (*asks, *self._selected, *self._new_asks):
                 if not ask.answered.done():
                     ask.answered.set_result(None)
+            self._is_unreachable, self._selected, self._new_asks = True, [], []
             self._set_timer(RETRY_IN_OUTAGE)
             return
+        self._is_unreachable = False
         self._answer(asks, reply, pauses)
         if reply.permits_to_check:
             self._to_check += reply.permits_to_check

@@ -3,7 +3,7 @@
 -- due task (or check of the archive) and to the next end of a lease (false if there is none). Then Redis's own
 -- time, and whether a lease was written later than that, which shows that the clock has stepped back. Last, what
 -- the hash `clock` had: the total by which leases were moved, and if there are leases, the lead.
--- request: {own_clock, lead}.
+-- request: {lead}.
 
 local pending = require('lifecycle/pending')
 local place = require('lifecycle/place')
@@ -78,9 +78,10 @@ end
 local function swap_clock_lead(has_leases)
   local moved, earlier = unpack(call('HMGET', Q .. 'clock', 'moved', 'lead'))
   if not has_leases then return moved, false end
-  local lead = request.lead or earlier or (now_us - clock_offset_us) / 1e6 - request.own_clock
-  call('HSET', Q .. 'clock', 'lead', string.format('%.3f', lead))
-  call('EXPIRE', Q .. 'clock', constants.CLOCK_KEPT)
+  if request.lead then
+    call('HSET', Q .. 'clock', 'lead', cmsgpack.pack(request.lead))
+    call('EXPIRE', Q .. 'clock', constants.CLOCK_KEPT)
+  end
   return moved, earlier
 end
 

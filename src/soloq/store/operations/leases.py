@@ -188,6 +188,14 @@ def read_clock(store: Store) -> Operation[float]:
     return int(seconds) + int(microseconds) / 1e6
 
 
+class ClockLead(NamedTuple):
+    """At least how many seconds Redis's clock is ahead of a host's two clocks."""
+
+    over_wall: float
+    over_monotonic: float
+    boot_id: str
+
+
 class ClockStep(NamedTuple):
     """Redis's clock has stepped by between `least` and `most` seconds."""
 
@@ -196,7 +204,7 @@ class ClockStep(NamedTuple):
     moved: float | None = None
     """The total by which the queue's leases had been moved before it, if that is known."""
     lead: float | None = None
-    """If the step is only suspected, because Redis's clock is this far ahead of the host's."""
+    """If the step is only suspected: how far Redis's clock is ahead of the host's monotonic one."""
 
 
 def realign(store: Store, queue: str, step: ClockStep | None) -> Operation[float]:

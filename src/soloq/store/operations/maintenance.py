@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
+
+import msgspec
 
 from soloq.errors import StoreFullError
 from soloq.store.connection.operation import Operation, Sleep
 from soloq.store.operations import archive
 from soloq.store.operations.enqueue import list_queue
+from soloq.store.operations.leases import ClockLead
 from soloq.store.operations.polling import poll_queues
 from soloq.store.script import Script
 from soloq.store.store import Store
@@ -32,6 +34,9 @@ _MAINTENANCE_JOBS = {
 _MAINTAINED_KEYS = "active", "completed", "keys", "spellings", "tags", "waits", *archive.KEYS_TO_TRIM
 
 
+_read_lead = msgspec.msgpack.Decoder(ClockLead).decode
+
+
 class Forwarded(NamedTuple):
     moved: int
     pending: bool
@@ -44,16 +49,16 @@ class Forwarded(NamedTuple):
     has_lease_from_the_future: bool
     leases_moved: float
     """The total by which steps of the clock have moved the queue's leases."""
-    earlier_lead: float | None
-    """How far Redis's clock was ahead of the last caller's, if the queue has leases."""
+    earlier_lead: ClockLead | None
+    """The last that a caller gave, if the queue has leases."""
 
 
-def forward(store: Store, queue: str, lead: float | None = None) -> Operation[Forwarded]:
+def forward(store: Store, queue: str, lead: ClockLead | None = None) -> Operation[Forwarded]:
     """Make one batch of due tasks pending. `lead` is stored for later callers, as their `earlier_lead`."""
-    reply = yield from store.call(_FORWARD, store.queue_key(queue), {"own_clock": time.time(), "lead": lead})
+    reply = yield from store.call(_FORWARD, store.queue_key(queue), {"lead": lead})
     moved, pending, paused, *times, now_us, ahead, leases_moved, earlier_lead = reply
     next_due, lease_end = (None if ms is None else ms / 1000 for ms in times)
-    clock = now_us / 1e6, bool(ahead), float(leases_moved or 0), earlier_lead and float(earlier_lead)
+    clock = now_us / 1e6, bool(ahead), float(leases_moved or 0), earlier_lead and _read_lead(earlier_lead)
     return Forwarded(moved, bool(pending), bool(paused), next_due, lease_end, *clock)
 
 

@@ -241,7 +241,7 @@ class Exchanger:
 
     def _wait_for_room(self, request: ExchangeRequest, attempts: list[Attempt]) -> None:
         """Hold results until Redis has room. They keep their leases, and free their slots for other tasks."""
-        if self._worker_context.stopping:
+        if self._worker_context.out_of_time:
             # Running these again is better than having Redis evict others.
             for attempt in attempts:
                 attempt.result = None

@@ -55,6 +55,8 @@ class WorkerContext:
     state: Any = None
     lease: LeaseTerms = field(default_factory=LeaseTerms)
     stopping: bool = False
+    out_of_time: bool = False
+    """Whether a stop has waited for running tasks as long as it may."""
 
 
 @dataclass(slots=True)

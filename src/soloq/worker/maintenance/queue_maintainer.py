@@ -23,7 +23,7 @@ from soloq.worker.claiming.exchanger import Exchanger
 from soloq.worker.claiming.idle_watcher import IdleWatcher
 from soloq.worker.claiming.queues import Queue, Queues
 from soloq.worker.config import WorkerConfig
-from soloq.worker.maintenance.clock_watch import ClockReading, ClockWatch
+from soloq.worker.maintenance.clock_watch import ClockReading, ClockWatch, describe
 from soloq.worker.maintenance.lease_renewer import LeaseRenewer
 from soloq.worker.maintenance.recovery_delay import RecoveryDelay
 from soloq.worker.service import Service, ServiceContext
@@ -268,15 +268,16 @@ class QueueMaintainer(Service):
         if step or report.has_lease_from_the_future:
             recovery_delay.clock_in_doubt()
             if report.next_lease_end is not None:
-                size = f"by {step.most:+.1f} s" if step else "back"
-                log.warning(
-                    "Redis's clock jumped %s, so the leases in queue %r are adjusted", size, queue.name
-                )
+                log.warning("%s, so the leases in queue %r are adjusted", describe(step), queue.name)
             moved = await self._store.arun(leases.realign(self._store, queue.name, step))
             clock.accept(reading._replace(moved=moved), after_step=True)
             self._check_in(queue, 0)
             return
+        is_first = clock.lead is None
         clock.accept(reading, after_step=False)
+        if is_first and clock.lead is not None and report.earlier_lead is None and report.next_lease_end:
+            # No lead is stored yet, and this worker may not live until its next look.
+            self._check_in(queue, 0)
         if report.next_lease_end == 0:
             await self._recover(queue, recovery_delay, expired_by=report.store_time)
             return

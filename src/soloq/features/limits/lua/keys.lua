@@ -6,6 +6,8 @@
 -- Longer than any task waits before it asks again.
 local TTL = 3 * 3600 * 1000
 local TTL_TEXT = int_string(TTL)
+-- Ten years, since no step of the clock may end a permit. A dead holder's is found by its lease.
+local PERMITS_TTL = '315360000000'
 local CLOCK = Q .. 'clock'
 
 -- The limit's time is Redis's, plus all that its clock has stepped back. Starts in the future would block a rate.
@@ -32,6 +34,11 @@ local function write(command, key, ...)
   return reply
 end
 
+local function write_permits(command, key, ...)
+  call(command, key, ...)
+  call('PEXPIRE', key, PERMITS_TTL)
+end
+
 local function next_ticket()
   ticket = ticket + 1
   return ticket
@@ -45,6 +52,7 @@ end
 
 return {
   TTL = TTL,
+  PERMITS_TTL = PERMITS_TTL,
   ALL = '*',
   CHECKS = Q .. 'checks',
   TIMERS = Q .. 'timers',
@@ -58,6 +66,7 @@ return {
   split = split,
   invitation = invitation,
   write = write,
+  write_permits = write_permits,
   next_ticket = next_ticket,
   save_clock = save_clock,
 }

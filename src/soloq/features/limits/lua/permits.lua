@@ -256,7 +256,7 @@ end
 
 local function save(value)
   local digest = value.digest
-  if value.new_permits then keys.write('SADD', keys.of('held', digest), unpack(value.new_permits)) end
+  if value.new_permits then keys.write_permits('SADD', keys.of('held', digest), unpack(value.new_permits)) end
   values.save_starts(value)
   if value.paused_until then append(paused, digest) end
   local again = value.is_unfinished and time or value.waiting_cost and values.next_room(value, value.waiting_cost)
@@ -287,7 +287,7 @@ local function check_what_is_due()
     append(to_check, permit)
     if attempt ~= '' then
       call('ZADD', keys.CHECKS, next_check, permit)
-      call('PEXPIRE', keys.of('held', digest), keys.TTL)
+      call('PEXPIRE', keys.of('held', digest), keys.PERMITS_TTL)
     else
       load_lines(value)
       call('ZREM', keys.CHECKS, permit)
@@ -308,7 +308,7 @@ end
 
 local function find_soonest()
   for _, set in ipairs({ keys.CHECKS, keys.TIMERS, keys.VALUES, keys.ASIDE }) do
-    call('PEXPIRE', set, keys.TTL)
+    call('PEXPIRE', set, set == keys.CHECKS and keys.PERMITS_TTL or keys.TTL)
     soonest = math.min(soonest, tonumber(call('ZRANGE', set, 0, 0, 'WITHSCORES')[2]) or soonest)
   end
 end
@@ -327,7 +327,7 @@ return receipt.once(function()
   if request.checks then check_what_is_due() end
   for _, value in ipairs(in_order) do value.waiting_cost = serve(value) end
   -- First, so that a call that fails leaves no permit that is never checked.
-  if #new_checks > 0 then keys.write('ZADD', keys.CHECKS, unpack(new_checks)) end
+  if #new_checks > 0 then keys.write_permits('ZADD', keys.CHECKS, unpack(new_checks)) end
   for _, value in ipairs(in_order) do save(value) end
   check_lanes_of_gone_tasks()
   if request.checks then find_soonest() end

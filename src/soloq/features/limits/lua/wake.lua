@@ -6,17 +6,18 @@ local pending = require('lifecycle/pending')
 local tasks = require('lifecycle/tasks')
 local waits = require('lifecycle/waits')
 
--- After an outage every lease has run out, so a holder gets this long to renew from when that is first seen.
-local TIME_TO_RENEW = 5000
+local LAPSE_KEPT = 60000
 local paused = call('EXISTS', Q .. 'paused') == 1
 
 local function still_runs(id, worker, token)
   local score = call('ZSCORE', Q .. 'lease', id)
   if not lease.is_held(worker, id, token, score) then return false end
   if score * 1000 > now then return true end
-  local lapsed = Q .. 'lapsed:' .. score .. ':' .. id
-  call('SET', lapsed, int_string(now), 'NX', 'PX', 12 * TIME_TO_RENEW)
-  return math.abs(now - call('GET', lapsed)) < TIME_TO_RENEW
+  -- Only a worker of this queue can tell whether an outage or a step of the clock has ended the lease, and it then
+  -- recovers the task. If there is none, the holder gets a whole lease more from when the end is first seen.
+  local lapsed, length = Q .. 'lapsed:' .. score .. ':' .. id, 1000 * require('lifecycle/lease_length').read(id)
+  call('SET', lapsed, int_string(now), 'NX', 'PX', int_string(length + LAPSE_KEPT))
+  return math.abs(now - call('GET', lapsed)) < length
 end
 
 local function wake(id)
