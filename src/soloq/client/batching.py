@@ -77,7 +77,17 @@ class ThreadBatcher:
         self._combiner = Combiner(
             self._send, _error_for_same_call, width=1, patience=_JOINABLE_FOR, fit=_how_many_fit
         )
-        self.enqueue = self._combiner.run
+        self._sends_alone = False
+
+    def enqueue(self, queue: str, prepared: PreparedTask) -> EnqueueConflict | None:
+        if self._sends_alone or self._combiner.leaders:
+            return self._combiner.run(queue, prepared)
+        # A program with one caller at a time has nothing to combine.
+        try:
+            self._sends_alone = True
+            return self._store.run(enqueue(self._store, queue, [prepared]))[0]
+        finally:
+            self._sends_alone = False
 
     def _send(self, queue: str, prepared_tasks: list[PreparedTask]) -> list[EnqueueConflict | None]:
         try:

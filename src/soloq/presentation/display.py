@@ -37,7 +37,9 @@ _ROW = 16
 
 def visible(text: str) -> str:
     """`text` with its control characters, but for line feeds and tabs, written as escapes."""
-    return text if text.isprintable() else _DECEPTIVE.sub(lambda found: ascii(found[0])[1:-1], text)
+    if text.replace("\n", "").isprintable():
+        return text
+    return _DECEPTIVE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(text: str, most: int = 200) -> str:

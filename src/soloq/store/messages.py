@@ -143,7 +143,12 @@ def tenancy_fields(fair_key: str | None, priority: int, tags: str) -> bytes:
 
 
 def _header(message: Any, name: str) -> str:
-    return next((header.value for header in reversed(message.headers) if header.key == name), "")
+    # Iterating over the field would cost twice as much. The last one counts.
+    headers = message.headers
+    for index in range(len(headers) - 1, -1, -1) if headers else ():
+        if (header := headers[index]).key == name:
+            return header.value  # type: ignore[no-any-return]
+    return ""
 
 
 def fair_key_of(message: Any) -> str | None:
@@ -163,14 +168,7 @@ def tags_of(message: Any) -> tuple[str, ...]:
 
 def shape_of(task: Any) -> str | None:
     """The shape of the call in a Task or a TaskMessage."""
-    if type(task) is Task:
-        return task.shape
-    # Iterating over the field would cost twice as much. The last one counts.
-    headers = task.headers
-    for index in range(len(headers) - 1, -1, -1) if headers else ():
-        if (header := headers[index]).key == _SHAPE:
-            return header.value or None
-    return None
+    return task.shape if type(task) is Task else _header(task, _SHAPE) or None
 
 
 def read_message(stored: bytes | None) -> Any:
@@ -187,10 +185,8 @@ def user_headers(message: Any) -> dict[str, str]:
 
 
 def _number_header(message: Any, name: str) -> float | None:
-    for header in message.headers:
-        if header.key == name and header.value.replace(".", "", 1).isdecimal():
-            return float(header.value)
-    return None
+    text = _header(message, name)
+    return float(text) if text.replace(".", "", 1).isdecimal() else None
 
 
 def timeout_of(message: Any) -> float | None:

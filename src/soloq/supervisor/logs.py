@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 from soloq.app.context import CURRENT
@@ -16,12 +17,20 @@ from soloq.presentation.display import visible
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
+@lru_cache(1)
+def _local_time(second: int) -> tuple[str, str]:
+    """The date and time, and the offset from UTC. Finding them is a tenth of what a failed attempt costs."""
+    text = datetime.fromtimestamp(second, UTC).astimezone().isoformat(" ")
+    return text[:19], text[19:]
+
+
 class TextFormatter(logging.Formatter):
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)-7s [%(process)d] %(name)s: %(message)s")
 
     def formatTime(self, record: logging.LogRecord, datefmt: str | None = None) -> str:
-        return datetime.fromtimestamp(record.created, UTC).astimezone().isoformat(" ", "milliseconds")
+        second, offset = _local_time(int(record.created))
+        return f"{second}.{int(record.created % 1 * 1000):03}{offset}"
 
     def format(self, record: logging.LogRecord) -> str:
         text = visible(super().format(record))

@@ -276,7 +276,7 @@ class Attempt(TaskContext):
 
 def valid_text(text: str) -> str:
     """Without lone surrogates, which Go cannot read."""
-    return text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def ended_elsewhere(worker_context: WorkerContext, queue: str, id: bytes, stored: bytes) -> Attempt:

@@ -29,6 +29,7 @@ from soloq.worker.execution.tracebacks import summary_of, traceback_of
 
 log = logging.getLogger("soloq.worker")
 
+_CONTROL = RevokeTask, SkipRetry, Snooze
 
 E = TypeVar("E", bound=BaseException)
 
@@ -153,11 +154,10 @@ def _after_error(app: App, attempt: Attempt, error: BaseException) -> AttemptOut
 
 
 def _retry_or_archive(app: App, attempt: Attempt, error: BaseException) -> AttemptOutcome:
-    claim, deadline = attempt.claim, deadline_of(attempt.message)
-    timed_out = isinstance(error, TaskTimeoutError) and deadline is not None
-    if timed_out and claim.store_time + attempt.ends_at - claim.local_time >= (deadline or 0) - 0.001:
+    claim, deadline = attempt.claim, isinstance(error, TaskTimeoutError) and deadline_of(attempt.message)
+    if deadline and claim.store_time + attempt.ends_at - claim.local_time >= deadline - 0.001:
         return _failure(attempt, "archive", error)
-    is_retried, spends, delay = True, True, asynq_back_off(attempt.retried)
+    is_retried, spends, delay = True, True, None
     try:
         spends = app.is_failure is None or bool(app.is_failure(error))
         retry_on = (attempt.route and attempt.route.retry_on) or app.retry_on
@@ -175,7 +175,8 @@ def _retry_or_archive(app: App, attempt: Attempt, error: BaseException) -> Attem
     if not is_retried or (spends and attempt.retried >= attempt.max_retry):
         return _failure(attempt, "archive", error)
     outcome = _failure(attempt, "retry", error)
-    outcome.delay, outcome.spends_retry = milliseconds(delay), spends
+    outcome.delay = milliseconds(asynq_back_off(attempt.retried) if delay is None else delay)
+    outcome.spends_retry = spends
     return outcome
 
 
@@ -191,12 +192,14 @@ def _is_only_control(error: BaseException | None, depth: int = 20) -> bool:
         return False
     if isinstance(error, BaseExceptionGroup):
         return all(_is_only_control(each, depth - 1) for each in error.exceptions)
-    return isinstance(error, RevokeTask | SkipRetry | Snooze) or _is_only_control(error.__cause__, depth - 1)
+    return isinstance(error, _CONTROL) or _is_only_control(error.__cause__, depth - 1)
 
 
 def find_error(error: BaseException | None, kind: type[E], depth: int = 20) -> E | None:
     """`error` itself, or one that it wraps with `raise ... from` or in an exception group."""
     if error is None or isinstance(error, kind):
         return error
-    inner = [error.__cause__, *(error.exceptions if isinstance(error, BaseExceptionGroup) else ())]
-    return next((found for each in inner if depth and (found := find_error(each, kind, depth - 1))), None)
+    for each in error.__cause__, *(error.exceptions if isinstance(error, BaseExceptionGroup) else ()):
+        if each is not None and depth and (found := find_error(each, kind, depth - 1)):
+            return found
+    return None
