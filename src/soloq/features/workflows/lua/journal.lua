@@ -16,7 +16,8 @@ local AWAKE, UNTIMED, TIMED = 0, 1, 2
 local by_id, in_order
 
 local function fields_of(run, ...)
-  local tail = table.concat(run)
+  local added = run.added
+  local tail = not added and run.tail or run.tail .. (added[2] and table.concat(added) or added[1])
   if #tail > CHUNK_BYTES then
     run.chunks = run.chunks + 1
     call('HSET', TASK .. run.id, 'journal:' .. run.chunks, tail)
@@ -49,7 +50,7 @@ end
 local function flush()
   place.flush()
   for _, run in ipairs(in_order) do
-    if by_id[run.id] == run and run.changed then
+    if by_id[run.id] == run and run.added then
       -- Only the sorted set can tell whether an operator has moved the run since it was suspended.
       local wakes = run.wakes and run.suspended ~= AWAKE and not (run.order and require('fairness/turns').waits(run.id))
       if wakes and call('ZREM', Q .. 'scheduled', run.id) == 1 then
@@ -64,7 +65,8 @@ local function flush()
   by_id, in_order = nil, nil
 end
 
--- Returns nothing if the task has no journal, unless `creates`. The table's list part holds the newest records.
+-- Returns nothing if the task has no journal, unless `creates`.
+--   tail: the newest records that are stored. added: a list of those that are not yet.
 --   token: names the run in its watches. limit: the most bytes. signals, cancels: how many came.
 --   next: the next step's number. open: how many steps it waits for, all numbered from `floor`. total: its tasks.
 --   signal: the CRC of the name that it waits for. live: whether it has started and not ended.
@@ -80,7 +82,7 @@ local function load(id, creates)
   local token, chunks, records, size, limit, signals, cancels, next, floor, open, total, signal, suspended, live, at =
     struct.unpack(HEADER, stored)
   local run = {
-    string.sub(stored, at),
+    tail = string.sub(stored, at), added = false, wakes = false,
     id = id, token = token, chunks = chunks, records = records, size = size, limit = limit, signals = signals,
     cancels = cancels, next = next, floor = floor, open = open, total = total, signal = signal,
     suspended = suspended, live = live, order = order,
@@ -94,8 +96,9 @@ local function load(id, creates)
 end
 
 local function add(run, packed, count)
-  run[#run + 1] = packed
-  run.records, run.size, run.changed = run.records + (count or 1), run.size + #packed, true
+  local added = run.added
+  if added then added[#added + 1] = packed else run.added = { packed } end
+  run.records, run.size = run.records + (count or 1), run.size + #packed
 end
 
 -- Redis's MessagePack writer has no binary type.

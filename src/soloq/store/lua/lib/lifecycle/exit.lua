@@ -1,7 +1,6 @@
 -- Ends tasks and deletes their records. Add any clean-up to leave(). Most successes skip it, through fast_path.lua
 -- or completed.keep_quickly(), unless fast_path.disable() was called for the task.
 
-local message = require('runtime/message')
 local tasks = require('lifecycle/tasks')
 
 -- For each outcome, the state that keeps the task's record. With false the record is deleted.
@@ -56,7 +55,7 @@ end
 function leave(task, outcome, details)
   local state, retention = STATE_AFTER[outcome], details and details.retention
   if state == nil then error('unknown outcome ' .. tostring(outcome)) end
-  if outcome == 'cancelled' then message.note_error(task.id, 'soloq: task cancelled') end
+  if outcome == 'cancelled' then require('runtime/message').note_error(task.id, 'soloq: task cancelled') end
 
   -- As in Go, a timed lock outlasts a failure. A follow-up has left its line before it is absorbed.
   local keeps_timed_lock = outcome == 'failed' or outcome == 'archived'

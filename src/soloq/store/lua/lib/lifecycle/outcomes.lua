@@ -3,7 +3,6 @@
 
 local counters = require('runtime/counters')
 local exit = require('lifecycle/exit')
-local message = require('runtime/message')
 local pending = require('lifecycle/pending')
 local place = require('lifecycle/place')
 
@@ -23,7 +22,7 @@ local function wait_again(task, due, later)
 end
 
 local function fail_for_good(task, outcome)
-  message.note_error(task.id, outcome.error)
+  require('runtime/message').note_error(task.id, outcome.error)
   exit.leave(task, 'failed')
   counters.add(1, 1)
   return true
@@ -58,7 +57,7 @@ end
 
 function by_kind.retry(task, outcome)
   if task.name and outcome.delay then require('unique/follow_up').note_back_off(task.id, task.name, outcome.delay) end
-  message.note_error(task.id, outcome.error, outcome.spends_retry)
+  require('runtime/message').note_error(task.id, outcome.error, outcome.spends_retry)
   call('HDEL', TASK .. task.id, 'unhandled_since', 'limited_since')
   if outcome.spends_retry then counters.add(1, 1) end
   wait_again(task, now + (outcome.delay or 0), outcome.delay and 'retry')
@@ -77,13 +76,14 @@ function by_kind.unhandled(task, outcome)
   call('HSETNX', TASK .. task.id, 'unhandled_since', int_string(now))
   local waited = now - call('HGET', TASK .. task.id, 'unhandled_since')
   if waited >= UNHANDLED_FOR then return fail_for_good(task, outcome) end
-  message.note_error(task.id, outcome.error)
+  require('runtime/message').note_error(task.id, outcome.error)
   place.note_wait(task.id, 'handler', now - waited)
   -- Soon at first, for a rolling deploy, and then up to ten minutes apart.
   wait_again(task, now + outcome.delay + math.min(waited / 10, 600000), 'retry')
 end
 
 function by_kind.unreadable(task, outcome)
+  local message = require('runtime/message')
   call('HSET', TASK .. task.id, 'msg', message.set_aside(task.id, call('HGET', TASK .. task.id, 'msg') or ''))
   return fail_for_good(task, outcome)
 end

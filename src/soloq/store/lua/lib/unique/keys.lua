@@ -38,6 +38,13 @@ local function is_sole_holder(id, name)
   return holder == id and tail == 0 and (policy.period == 0 or policy.name ~= 'latest')
 end
 
+-- The policy, if `id` holds the key of this packed record and its end simply frees it. It builds no table either.
+local function policy_if_freed(packed, id)
+  local rule, holder, _, _, tail, _, period_ends = cmsgpack.unpack(packed)
+  local policy = policy_of(rule)
+  return holder == id and tail == 0 and period_ends <= now and policy.name ~= 'once_per' and policy
+end
+
 local function save_record(name, record)
   call('HSET', Q .. 'keys', name, pack_record(record))
 end
@@ -95,6 +102,7 @@ return {
   pack_record = pack_record,
   record_of = record_of,
   is_sole_holder = is_sole_holder,
+  policy_if_freed = policy_if_freed,
   save_record = save_record,
   cooling_of = cooling_of,
   preview_of = preview_of,

@@ -58,12 +58,16 @@ local function release_all(ids, names, succeeded)
   local freed, lock_names, lockers = {}, {}, {}
   for index = 1, #ids do
     local id, name = ids[index], names[index]
-    local record = keys.read_record(stored[index])
-    -- An earlier one of these may have changed it.
-    if record and index > 1 and (record.holder ~= id or record.tail > 0) then record = keys.record_of(name) end
-    if record and release_record(id, name, record, succeeded) then
+    local policy = stored[index] and keys.policy_if_freed(stored[index], id)
+    if not policy then
+      local record = keys.read_record(stored[index])
+      -- An earlier one of these may have changed it.
+      if record and index > 1 and (record.holder ~= id or record.tail > 0) then record = keys.record_of(name) end
+      policy = record and release_record(id, name, record, succeeded) and record.policy
+    end
+    if policy then
       freed[#freed + 1] = name
-      if record.policy.name == 'unique' then
+      if policy.name == 'unique' then
         lock_names[#lockers + 1], lockers[#lockers + 1] = locks.PREFIX .. name, id
       end
     end
