@@ -39,7 +39,7 @@ from soloq.store.connection.operation import (
     Sleep,
     T,
 )
-from soloq.store.connection.spinning import LONGEST_SPIN, SpinTrials
+from soloq.store.connection.spinning import CLIENT_SPIN, SpinTrials
 
 # A timer can run before the loop has read what arrived while it was blocked, so silence is checked twice.
 _SECOND_CHECK = 0.005
@@ -95,7 +95,7 @@ class AsyncConnection:
                 raise ConnectionLost("the credential provider gave no answer in time", sent=False) from None
             raise endpoint.failed_to_connect(TimeoutError() if self.silent else error) from None
 
-    async def request(self, packed: bytes, count: int, timeout: float) -> list[Any]:
+    async def request(self, packed: bytes, count: int, timeout: float, spin: float = 0) -> list[Any]:
         connection, parser = self._redis, self.parser
         self._timeout, parser.active_at = timeout, monotonic()
         if parser.active_at + timeout < self._timer_at:
@@ -105,8 +105,8 @@ class AsyncConnection:
                 raise ConnectionResetError(HUNG_UP)
             await connection.send_packed_command((packed[start : start + CHUNK],), False)
             parser.active_at = monotonic()
-        if self._spins.is_due():
-            self._spin_until = parser.active_at + LONGEST_SPIN
+        if spin and self._spins.is_due():
+            self._spin_until = parser.active_at + spin
             if not self._is_spinning:
                 self._spin()
         replies = [await parser.read_response() for _ in range(count)]
@@ -187,6 +187,8 @@ class AsyncDriver:
         self._senders: set[asyncio.Task[None]] = set()
         self._closer: AsyncGenerator[None, None] | None = None
         self._used_at = inf
+        self.spin = CLIENT_SPIN
+        """How long the loop may stay awake for a reply."""
 
     async def run(self, operation: Operation[T]) -> T:
         if self._closer is None:
@@ -222,7 +224,7 @@ class AsyncDriver:
             return await future
         pool.shared += 1
         try:
-            return await self._request(node, pool, *pipeline)
+            return await self._request(node, pool, *pipeline, self.spin)
         finally:
             self._hand_over(node, pool)
 
@@ -251,7 +253,9 @@ class AsyncDriver:
         finally:
             self._hand_over(node, pool)
 
-    async def _request(self, node: Node, pool: _Pool, packed: bytes, count: int, timeout: float) -> list[Any]:
+    async def _request(
+        self, node: Node, pool: _Pool, packed: bytes, count: int, timeout: float, spin: float = 0
+    ) -> list[Any]:
         idle = pool.idle
         while idle and not (idle[-1].parser.is_current() and idle[-1].parser.is_open()):
             await idle.pop().close()
@@ -261,7 +265,7 @@ class AsyncDriver:
             if not connection.parser.signed_in:
                 await connection.open(timeout)
             sent = True
-            replies = await connection.request(packed, count, silence_allowed(timeout, packed))
+            replies = await connection.request(packed, count, silence_allowed(timeout, packed), spin)
         except BaseException as error:
             # Hanging up also withdraws a command that is blocked in Redis.
             await connection.close()

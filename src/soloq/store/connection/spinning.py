@@ -5,7 +5,9 @@ Putting a core to sleep and waking it again takes about as long as such a reques
 
 from __future__ import annotations
 
-LONGEST_SPIN = 100e-6
+CLIENT_SPIN = 100e-6
+WORKER_SPIN = 300e-6
+"""An exchange takes Redis longer than an enqueue does."""
 _MOST_SKIPPED = 1000
 
 
@@ -15,7 +17,8 @@ class SpinTrials:
     __slots__ = ("_back_off", "_skips")
 
     def __init__(self) -> None:
-        self._back_off = self._skips = 0
+        # Not for the greeting, whose answer may be a refusal that must be read though the server has hung up.
+        self._back_off, self._skips = 0, 1
 
     def is_due(self) -> bool:
         if self._skips:

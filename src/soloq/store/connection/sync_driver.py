@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import select
 import socket
 import time
 from collections import defaultdict
@@ -40,7 +39,7 @@ from soloq.store.connection.operation import (
     Send,
     T,
 )
-from soloq.store.connection.spinning import LONGEST_SPIN, SpinTrials
+from soloq.store.connection.spinning import CLIENT_SPIN, SpinTrials
 
 _Packed: TypeAlias = tuple[bytes, int, float]
 """A pipeline's bytes, its number of replies, and its timeout."""
@@ -64,11 +63,10 @@ class SyncConnection:
         node = endpoint.signed_node()
         self.parser, self._timeout = _Parser(endpoint), timeout
         self.redis = endpoint.new_connection(redis, node, self.parser, timeout)
-        self._arrivals, self._spins = select.poll(), SpinTrials()
+        self._spins = SpinTrials()
         try:
             self.redis.connect()
             self.parser.signed_in = True
-            self._arrivals.register(self.parser.socket, select.POLLIN)
             endpoint.check_greeting(self.request(pack(endpoint.greeting), len(endpoint.greeting), timeout))
         except (*NETWORK_ERRORS, ValueError) as error:
             raise endpoint.failed_to_connect(self.close_after(error)) from None
@@ -85,8 +83,8 @@ class SyncConnection:
         return [parser.read_response() for _ in range(count)]
 
     def _spin(self) -> bool:
-        until, poll = monotonic() + LONGEST_SPIN, self._arrivals.poll
-        while not poll(0):
+        until = monotonic() + CLIENT_SPIN
+        while not self.redis.can_read():
             if monotonic() > until:
                 return False
         return monotonic() <= until
