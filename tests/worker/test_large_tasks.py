@@ -156,11 +156,11 @@ def test_large_results_wait_for_room_while_other_tasks_run_and_none_is_lost(
         assert redis.info("memory")["used_memory"] < limit + 2 * MB
         assert len(plain) == 5 and 10 < len(ran) < 60
         assert any("postponed until there is room" in line for line in logged(caplog))
-        for _ in range(20):
-            if len(ran) < 150:
-                advance(3601)
-                client.store.run(maintenance.run_maintenance(client.store, "default", force=True))
-                burst(app, concurrency=4)
+        while (before := len(ran)) < 150:
+            advance(3601)
+            client.store.run(maintenance.run_maintenance(client.store, "default", force=True))
+            burst(app, concurrency=4)
+            assert len(ran) > before
     assert sorted(map(int, ran)) == list(range(150))
     assert counters(redis) == (155, 0)
 

@@ -11,12 +11,17 @@ local function clear_live_fields(hash)
     'limited_since')
 end
 
+local last_retention, last_score
+
 -- Returns the task's score for the set `completed`. `...` are further fields for its hash.
 local function write(hash, msg, retention, ...)
+  if retention ~= last_retention then
+    last_retention, last_score = retention, int_string(math.ceil(now / 1000) + retention)
+  end
   bytes.add(#msg)
   clear_live_fields(hash)
   call('HSET', hash, 'state', 'completed', 'msg', msg .. COMPLETED_NOW, ...)
-  return int_string(math.ceil(now / 1000) + retention)
+  return last_score
 end
 
 -- The short form of outcomes.apply(), for a success that only has to be kept. Returns false, with nothing changed,
