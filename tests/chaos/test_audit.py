@@ -177,9 +177,9 @@ BROKEN = {
     "step ran after its result": [*SIGNALLED, *step(3, 0, 20), KILL, ended(3, (0, 6, 10))],
     "step created twice": [*SIGNALLED, *step(3, 0, 20, id="other"), ended(3, (0, 6, 20))],
     "step did not inherit": [
-        request(8, "run", "unknown"),
-        *step(8, 0, 10),
-        ended(8, (SHARED, 0, 20), (0, 8, 10), (SHARED, 0, 20)),
+        request(16, "run", "unknown"),
+        *step(16, 0, 10),
+        ended(16, (SHARED, 0, 20), (0, 16, 10), (SHARED, 0, 20)),
         *attempt(0, 20, 21, "shared_step", id="c"),
     ],
     "stale result of a shared step": [*SHARING, ended(2, (SHARED, 0, 0.5), (0, 2, 10), (SHARED, 0, 1.5))],

@@ -42,6 +42,20 @@ async def approve(run_id: str, number: int) -> None:
         await run.handle(run_id).asignal("approved", number)
 
 
+@app.task(queue=HERE, max_retry=10_000)
+async def ask_for_cancel(run_id: str) -> None:
+    await cancel.aenqueue(run_id)
+
+
+@app.task(max_retry=10_000)
+async def cancel(run_id: str) -> None:
+    """Once the run waits for its signal, so that no step is cancelled with it."""
+    if len(await run.handle(run_id).asteps()) < 2:
+        raise soloq.Snooze(0.1)
+    with suppress(TaskStateError):
+        await app.inspector.cancel_run.aio(HERE, run_id)
+
+
 def _step_in_either_queue(number, place, *more):
     return step.using(queue=ELSEWHERE if place % 2 else HERE).run(number, place, *more)
 
@@ -68,6 +82,12 @@ async def run(key: int, number: int) -> list[tuple[int, int, int | None]]:
         case "signal":
             await ask_for_approval.run(soloq.current().id, number)
             return [await step.run(number, 0, await flow.signal("approved"))]
+        case "cancel":
+            await ask_for_cancel.run(soloq.current().id)
+            try:
+                await flow.signal("never sent")
+            except flow.Cancelled:
+                return [await step.using(queue=ELSEWHERE if key % 2 else HERE).run(number, 0, number)]
         case "children":
             first, second = await flow.all(child.run(number, 0), child.using(queue=HERE).run(number, 2))
             return first + second

@@ -86,7 +86,7 @@ def result_of(number, fence):
 
 
 def shape_of(number):
-    return ("chain", "fan-out", "shared", "signal", "children", "failure")[number % 6]
+    return ("chain", "fan-out", "shared", "signal", "children", "failure", "cancel")[number % 7]
 
 
 def fan_out_of(number):
@@ -101,6 +101,7 @@ def expected_steps(number, key):
         "fan-out": [(place, number + place) for place in range(fan_out_of(number))],
         "shared": [(SHARED, key), (0, number), (SHARED, key)],
         "signal": [(0, 2 * number)],
+        "cancel": [(0, 2 * number)],
         "children": [(0, number), (1, 2 * number + 1), (2, number + 2), (3, 2 * number + 5)],
         "failure": [(0, 0), (1, number + 1)],
     }[shape_of(number)]

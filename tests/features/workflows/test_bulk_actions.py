@@ -191,7 +191,7 @@ def test_a_failed_step_that_was_run_by_hand_is_not_done_again_by_its_run(app, wh
 
 @pytest.mark.parametrize("where", ["other"])
 @pytest.mark.parametrize("removes_queue", [False, True])
-def test_a_repair_lets_no_step_outlive_its_run(app, work, ran, drain, finish, leftovers, removes_queue):
+def test_no_step_outlives_its_run(app, work, ran, drain, finish, leftovers, removes_queue):
     @app.workflow
     async def upload() -> None:
         await flow.all(work.run("plain"), work.using(tags="own").run("tagged"))
@@ -199,7 +199,6 @@ def test_a_repair_lets_no_step_outlive_its_run(app, work, ran, drain, finish, le
     handle = upload.enqueue()
     drain()
     app.inspector.delete_queue("default", force=True) if removes_queue else handle.cancel()
-    found = [(each.code, each.count) for each in app.inspector.diagnose(repair=True) if each.repairable]
-    assert found == ([("unwatched_pin", 2)] if removes_queue else [])
+    assert [each.code for each in app.inspector.diagnose() if each.repairable] == []
     finish()
     assert (ran, leftovers()) == ([], [])

@@ -4,7 +4,7 @@ import pytest
 
 from soloq import StoreUnavailableError, flow
 from soloq.features.workflows import store as steps
-from soloq.store.operations import leases, tasks
+from soloq.store.operations import leases, run_jobs, tasks
 from tests.support.workers import Hand, burst
 
 
@@ -149,8 +149,8 @@ def test_a_cancel_while_steps_are_being_attached_still_reaches_them(
 
     def late(store, *arguments):
         yield from tasks.cancel(store, "default", handle.id)
-        jobs, _ = yield from steps.take_jobs(store, "default", [], [], at_once=True)
-        yield from steps.take_jobs(store, "default", list(jobs), [], at_once=True)
+        jobs, _ = yield from run_jobs.take(store, "default", [], [], at_once=True)
+        yield from run_jobs.take(store, "default", list(jobs), [], at_once=True)
         return (yield from real(store, *arguments))
 
     monkeypatch.setattr(steps, "attach", late)

@@ -12,6 +12,7 @@ from soloq.errors import StoreError
 from soloq.features.workflows import store as steps
 from soloq.features.workflows.cycles import break_cycles
 from soloq.features.workflows.replay import silence_replayed_logs
+from soloq.store.operations import run_jobs
 from soloq.store.operations.polling import poll_queues
 from soloq.worker.background import Background, wait_for_event
 from soloq.worker.service import Service, ServiceContext
@@ -153,14 +154,12 @@ class WorkflowService(Service):
         done: list[bytes] = []
         while True:
             in_use = list(self._in_use.pop(queue, ()))
-            jobs, others = await store.arun(steps.take_jobs(store, queue, done, in_use, at_once=at_once))
+            jobs, others = await store.arun(run_jobs.take(store, queue, done, in_use, at_once=at_once))
             if not jobs:
                 return bool(done), others
             for job in jobs.values():
                 if job.kind == "release":
-                    await store.arun(
-                        steps.release(store, job.subject or queue, job.token, job.first, job.stop)
-                    )
+                    await store.arun(run_jobs.release(store, queue, job))
                 else:
                     await store.arun(break_cycles(store, queue, job.subject))
             done = list(jobs)

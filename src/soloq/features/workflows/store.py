@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,9 +15,7 @@ from soloq.store.script import Script
 from soloq.store.store import Store
 
 _RUN_QUEUE = Script("workflows/run_queue", replicated=True)
-_STEP_QUEUE = Script("workflows/step_queue", replicated=True)
 _ATTACH = Script("workflows/step_queue", replicated=True, adds_tasks=True)
-_ROUND = Script("workflows/run_queue")
 _COLLECT = Script("workflows/step_queue")
 
 
@@ -78,16 +76,6 @@ class Collected(NamedTuple):
     outcomes: list[bytes]
 
 
-class Job(NamedTuple):
-    """See lua/jobs.lua. `subject` is the steps' queue ('' for the run's own), or the run to check."""
-
-    kind: str
-    token: str
-    first: int
-    stop: int
-    subject: str
-
-
 def record(
     store: Store, queue: str, id: str, lease: float, update: RunUpdate, blobs: Sequence[bytes]
 ) -> Operation[tuple[bool, bool]]:
@@ -140,18 +128,3 @@ def collect(
 
 def deliver(store: Store, run_queue: str, outcomes: Sequence[bytes]) -> Operation[None]:
     yield from store.call(_RUN_QUEUE, store.queue_key(run_queue), {"action": "deliver"}, outcomes)
-
-
-def take_jobs(
-    store: Store, queue: str, done: Sequence[bytes], in_use: Sequence[str], *, at_once: bool
-) -> Operation[tuple[dict[bytes, Job], list[str]]]:
-    """Returns jobs, by what to pass as `done`, and the other queues in which its runs have had steps."""
-    request = {"action": "round", "in_use": in_use, "at_once": at_once}
-    jobs, queues = yield from store.call(_ROUND, store.queue_key(queue), request, done)
-    return {job: Job(*msgspec.msgpack.decode(job)) for job in jobs}, [name.decode() for name in queues]
-
-
-def release(store: Store, queue: str, token: str, first: int, stop: int) -> Operation[None]:
-    while first < stop:
-        request: dict[str, Any] = {"action": "release", "token": token, "first": first, "stop": stop}
-        first = yield from store.call(_STEP_QUEUE, store.queue_key(queue), request)

@@ -8,6 +8,7 @@ from soloq.snapshots import OnProgress
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import actions, has_tasks, queues, scan_keys
+from soloq.store.operations import run_jobs
 from soloq.store.operations.enqueue import list_queue
 from soloq.store.script import Script
 from soloq.store.store import Store
@@ -42,6 +43,9 @@ def remove(store: Store, queue: str, *, force: bool, progress: OnProgress | None
         total = deleted + info.size
         for state in _ORDER if force else [TaskState.COMPLETED]:
             deleted += (yield from actions.on_state(store, queue, "delete", state, progress=on_batch)).done
+        if force:
+            # Otherwise the steps of its runs would go on in other queues.
+            yield from run_jobs.release_all(store, queue)
         if (yield from _delete_leftovers(store, queue, force)):
             return deleted
     raise QueueNotEmptyError(

@@ -1,4 +1,4 @@
--- Work that a script leaves to the workers of a run's queue: see features/workflows/carrier.py.
+-- Work that a script leaves to the workers of a run's queue: see features/workflows/service.py.
 
 local KEY = Q .. 'run_jobs'
 local TAKEN_FOR = 10000

@@ -7,6 +7,7 @@ local try = require('inspect/try')
 -- Other expiring keys stay, since they are what makes a resent call, or a schedule's tick, happen once.
 local EXPIRING = {
   unique = true, cooling = true, alias = true, processed = true, failed = true, fence = true, standby = true,
+  collecting = true,
 }
 
 for _, state in ipairs(states.LISTED) do

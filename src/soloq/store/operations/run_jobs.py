@@ -1,0 +1,51 @@
+"""The work on workflows that scripts leave for later, since it is long or is in another queue."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from soloq.store.connection.operation import Operation
+from soloq.store.script import Script
+from soloq.store.store import Store
+
+_ROUND = Script("workflows/run_queue")
+_STEP_QUEUE = Script("workflows/step_queue", replicated=True)
+
+
+class Job(NamedTuple):
+    """See workflows/jobs.lua. `subject` is the steps' queue ('' for the run's own), or the run to check."""
+
+    kind: str
+    token: str
+    first: int
+    stop: int
+    subject: str
+
+
+def take(
+    store: Store, queue: str, done: Sequence[bytes], in_use: Sequence[str], *, at_once: bool
+) -> Operation[tuple[dict[bytes, Job], list[str]]]:
+    """Returns jobs, by what to pass as `done`, and the other queues in which its runs have had steps."""
+    request = {"action": "round", "in_use": in_use, "at_once": at_once}
+    jobs, queues = yield from store.call(_ROUND, store.queue_key(queue), request, done)
+    return {job: Job(*msgspec.msgpack.decode(job)) for job in jobs}, [name.decode() for name in queues]
+
+
+def release(store: Store, run_queue: str, job: Job) -> Operation[None]:
+    """Do a job of the kind "release"."""
+    first, base = job.first, store.queue_key(job.subject or run_queue)
+    while first < job.stop:
+        request = {"action": "release", "token": job.token, "first": first, "stop": job.stop}
+        first = yield from store.call(_STEP_QUEUE, base, request)
+
+
+def release_all(store: Store, run_queue: str) -> Operation[None]:
+    """For a queue that has no run left, and may have no worker. Its other jobs are dropped."""
+    jobs: dict[bytes, Job] = {}
+    while jobs := (yield from take(store, run_queue, list(jobs), (), at_once=True))[0]:
+        for job in jobs.values():
+            if job.kind == "release":
+                yield from release(store, run_queue, job)
