@@ -3,8 +3,12 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
-from soloq import Task
-from tests.support.servers import wait_for
+import pytest
+
+from soloq import ResultTimeoutError, StoreError, Task, TaskNotFoundError
+from soloq.client import handle as handle_module
+from soloq.client import lookout
+from tests.support.servers import calls_of, wait_for
 from tests.support.workers import burst
 
 
@@ -58,3 +62,53 @@ def test_cancelling_some_requests_on_a_shared_connection_leaves_the_others_their
 
     handles = echoes(app, remote, 100)
     assert asyncio.run(main()) == [handle.id if n % 3 else None for n, handle in enumerate(handles)]
+
+
+async def waiting(redis, handles):
+    jobs = [asyncio.create_task(handle.aresult(timeout=60)) for handle in handles]
+    await asyncio.to_thread(wait_for, lambda: awaited(redis, handles), "all to wait")
+    return jobs
+
+
+@pytest.fixture
+def quick_polls(monkeypatch):
+    monkeypatch.setattr(handle_module, "_POLL_EVERY", 0.02)
+
+
+@pytest.mark.usefixtures("quick_polls")
+def test_coroutines_share_one_poll_which_finds_an_end_that_was_not_announced(app, remote, redis):
+    async def main():
+        jobs = await waiting(redis, handles)
+        scripts, reads = calls_of(redis, "evalsha"), calls_of(redis, "hmget")
+        await asyncio.to_thread(wait_for, lambda: calls_of(redis, "hmget") > reads + 6000, "ten polls")
+        # Each waiter also reads its task again once the channel is subscribed.
+        assert calls_of(redis, "evalsha") - scripts < 1000
+
+        # The first would be next to poll for the others.
+        jobs[0].cancel()
+        with redis.pipeline() as silently:
+            silently.lrem("asynq:{default}:pending", 0, handles[-1].id)
+            silently.delete(f"asynq:{{default}}:t:{handles[-1].id}").execute()
+        with pytest.raises(TaskNotFoundError):
+            await asyncio.wait_for(jobs[-1], 30)
+        with pytest.raises(ResultTimeoutError):
+            await handles[1].aresult(timeout=0.05)
+        assert not any(job.done() for job in jobs[1:-1])
+
+    handles = echoes(app, remote, 600)
+    asyncio.run(main())
+    assert not lookout._lookouts
+
+
+@pytest.mark.usefixtures("quick_polls")
+def test_every_waiter_hears_that_the_shared_poll_failed(app, remote, redis, monkeypatch):
+    def fail(*_, **__):
+        raise StoreError("down")
+
+    async def main():
+        jobs = await waiting(redis, handles)
+        monkeypatch.setattr(remote.client.store, "call", fail)
+        return await asyncio.wait_for(asyncio.gather(*jobs, return_exceptions=True), 30)
+
+    handles = echoes(app, remote, 20)
+    assert {type(error) for error in asyncio.run(main())} == {StoreError}

@@ -190,6 +190,11 @@ class _ServerSet:
         return [node for node in self.nodes if node.process.poll() is None]
 
 
+def calls_of(client, command):
+    """How often the server has run a command, in scripts too."""
+    return client.info("commandstats").get(f"cmdstat_{command}", {"calls": 0})["calls"]
+
+
 def replication(server):
     with server.client() as client:
         return client.info("replication")

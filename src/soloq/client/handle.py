@@ -8,6 +8,7 @@ from contextlib import closing
 from time import monotonic
 from typing import Any, Generic, TypeVar, cast
 
+from soloq.client.lookout import Lookout
 from soloq.errors import ResultTimeoutError, TaskFailedError, TaskNotFoundError, UsageError
 from soloq.info import Outcome, TaskInfo, TaskState
 from soloq.model import celery_names, validation
@@ -122,19 +123,19 @@ class TaskHandle(Generic[R]):
         """
         woken = Wakeup()
         with closing(_Wait(self, timeout, woken.set)) as wait:
-            while (pause := self._store.run(wait.poll())) is not None:
-                woken.wait(pause)
+            while (left := self._store.run(wait.poll())) is not None:
+                woken.wait(min(left, _POLL_EVERY))
         return self._read(wait.result)
 
     async def aresult(self, timeout: Duration | None = None) -> R:
         """Like `result`, for async code."""
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
-        with closing(_Wait(self, timeout, lambda: loop.call_soon_threadsafe(woken.set))) as wait:
-            while (pause := await self._store.arun(wait.poll())) is not None:
-                timer = loop.call_later(pause, woken.set)
-                await woken.wait()
-                timer.cancel()
-                woken.clear()
+        with (
+            closing(_Wait(self, timeout, lambda: loop.call_soon_threadsafe(woken.set))) as wait,
+            Lookout.joined(self._store, self.queue, _POLL_EVERY, woken) as lookout,
+        ):
+            while (left := await self._store.arun(wait.poll())) is not None:
+                await lookout.wait(woken, wait.id, left)
         return self._read(wait.result)
 
     def _read(self, result: bytes | None) -> R:
@@ -160,10 +161,12 @@ class _Wait:
         self._started = monotonic()
         self._wake = wake
         self._stops: dict[str, Callable[[], None]] = {}
+        self.id = handle.id
+        """Another task's, once this one has been merged into it."""
         self.result: bytes | None = None
 
     def poll(self) -> Operation[float | None]:
-        """How long to wait for a wake-up before polling again, or None once `result` is set."""
+        """The longest to wait before polling again, or None once `result` is set."""
         handle = self._handle
         self._listen(handle.id)
         info = yield from handle._read_info(awaits=True)
@@ -179,7 +182,8 @@ class _Wait:
                 f"task {info.id!r} is still {info.state} after {self._limit:g} s. "
                 f"Wait longer, or check that a worker serves queue {info.queue!r}."
             )
-        return 0 if self._listen(info.id) else min(left, _POLL_EVERY)
+        self.id = info.id
+        return 0 if self._listen(info.id) else left
 
     def _listen(self, id: str) -> bool:
         is_new = id not in self._stops

@@ -11,13 +11,14 @@ from soloq.info import Progress, TaskInfo, TaskState, WaitReason
 from soloq.model.encoding import DECODE_ERRORS
 from soloq.store import messages
 from soloq.store.connection.operation import Operation
-from soloq.store.constants import UNREADABLE_TYPE
+from soloq.store.constants import MAX_BATCH, UNREADABLE_TYPE
 from soloq.store.messages import as_datetime
 from soloq.store.operations.reading import STORED_STATES
 from soloq.store.script import Script
 from soloq.store.store import Store
 
 _DESCRIBE = Script("describe_task", writes=False)
+_FIND_ENDED = Script("find_ended", writes=False)
 _CANCEL = Script("cancel")
 
 
@@ -84,6 +85,16 @@ def describe(store: Store, queue: str, id: str, *, awaits: bool = False) -> Oper
         _DESCRIBE, store.queue_key(queue), {"id": id, "awaits": awaits}
     )
     return read_info(store, queue, now_ms, description)
+
+
+def find_ended(store: Store, queue: str, ids: Sequence[str]) -> Operation[list[int]]:
+    """Of tasks that were described with `awaits`, the places of those that are worth describing again."""
+    found: list[int] = []
+    for start in range(0, len(ids), MAX_BATCH):
+        batch = [id.encode() for id in ids[start : start + MAX_BATCH]]
+        places = yield from store.call(_FIND_ENDED, store.queue_key(queue), None, batch)
+        found += [start + place for place in places]
+    return found
 
 
 def listen_for_end(store: Store, queue: str, id: str, listener: Callable[[], object]) -> Callable[[], None]:
