@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -288,6 +289,40 @@ def test_schedules_tick_only_when_asked_to_and_then_every_time(app, q):
     assert len(q.enqueued("shift")) == 6
     with pytest.raises(UsageError, match="advance by less"):
         q.advance(10 * 365 * 86400, schedules=True)
+
+
+def script_calls(q):
+    (info,) = q.app.client.store.run(
+        q.app.client.store.link.request_each([("INFO", "commandstats")])
+    ).values()
+    return int(re.search(rb"cmdstat_evalsha:calls=(\d+)", info[0])[1])
+
+
+def test_a_tick_costs_nothing_for_the_schedules_that_are_not_due(app, q):
+    for minute in range(40):
+        app.schedule(f"{minute} * * * *", Task("t", queue=f"q{minute}"))
+    q.advance(0, schedules=True)
+    before = script_calls(q)
+
+    q.advance(3600, schedules=True)
+
+    assert script_calls(q) - before < 40 * 25
+    assert len(q.enqueued()) == 40
+    assert all(entry.running and not entry.skipped for entry in app.inspector.schedules())
+
+
+def test_a_drain_of_many_queues_does_not_look_at_them_all_for_each_task(app, q):
+    @app.task
+    def job(first: bool) -> None:
+        if first:
+            job.using(queue="late").enqueue(False)
+
+    app.client.enqueue_many(job.using(queue=f"q{n}").task(True) for n in range(100))
+    job.enqueue(False)
+    before = script_calls(q)
+
+    assert q.drain() == 201
+    assert script_calls(q) - before < 201 * 15
 
 
 def test_a_task_is_due_after_exactly_its_delay(app, q):

@@ -3,39 +3,56 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 
 from soloq.app.app import App
 from soloq.errors import UsageError
 from soloq.features.schedules.scheduler import Scheduler
-from soloq.features.schedules.timetable import Timetable
+from soloq.features.schedules.timetable import TrackedSchedule
 from soloq.store.operations import time_travel
 
 _MOST_TICKS = 10_000
 
 
 async def advance_through_ticks(app: App, seconds: float) -> None:
-    store = app.client.store
+    await _TravellingScheduler(app).advance(seconds)
 
-    def now_ms() -> float:
+
+class _TravellingScheduler(Scheduler):
+    """Reads every schedule from the store at the first and last stop, and between them only those due."""
+
+    def _now(self) -> int:
+        return int(self._exact_now())
+
+    def _exact_now(self) -> float:
         # The private store is on this machine, so it has this clock.
-        return time.time() * 1000 + store.session.clock.offset_us / 1000
+        return time.time() * 1000 + self._store.session.clock.offset_us / 1000
 
-    timetable = Timetable(app)
-    for provider in app.schedules.providers:
-        await timetable.read(provider)
-    # A schedule owes no tick from before the store first saw it.
-    await Scheduler(app).run_due()
-    start = now_ms()
-    end = start + seconds * 1000
-    for tick in _ticks(timetable, int(start), end):
-        await store.arun(time_travel.advance(store, max(tick + 1 - now_ms(), 0) / 1000))
-        await Scheduler(app).run_due()
-    await store.arun(time_travel.advance(store, max(end - now_ms(), 0) / 1000))
+    async def advance(self, seconds: float) -> None:
+        declared = self._app.schedules
+        # A schedule owes no tick from before the store first saw it.
+        await self.run_due()
+        start = self._exact_now()
+        end = start + seconds * 1000
+        ticks = _ticks(self._timetable.schedules(), int(start), end)
+        declared.listeners.add(self._timetable.mark_stale)
+        try:
+            for tick in ticks:
+                await self._advance_to(tick + 1)
+                await self._read_providers()
+                await self._run_once(refresh=tick == ticks[-1])
+        finally:
+            declared.listeners.discard(self._timetable.mark_stale)
+        await self._unlist_removed()
+        await self._advance_to(end)
+
+    async def _advance_to(self, moment: float) -> None:
+        await self._store.arun(time_travel.advance(self._store, max(moment - self._exact_now(), 0) / 1000))
 
 
-def _ticks(timetable: Timetable, start: int, end: float) -> list[int]:
+def _ticks(schedules: Sequence[TrackedSchedule], start: int, end: float) -> list[int]:
     ticks = set()
-    for tracked in timetable.schedules():
+    for tracked in schedules:
         tick = start
         while (tick := tracked.timing.after(tick)) <= end:
             ticks.add(tick)

@@ -33,6 +33,9 @@ from soloq.worker.service import Service, ServiceContext, ServiceFactory, Status
 
 log = logging.getLogger("soloq.worker")
 
+# A drain of the test kit polls all its queues before each task, or with this many queues, every few tasks.
+_POLLED_FOR_EACH_TASK = 16
+
 
 class Engine:
     def __init__(
@@ -170,7 +173,9 @@ class Engine:
 
     async def run_one_task(self) -> bool:
         """In place of `serve`: take one task through its settlement and hooks. False if none is due."""
-        await self._maintainer.run_due()
+        polls_every = 1 if self.config.strict else 1 + len(self.queues.by_name) // _POLLED_FOR_EACH_TASK
+        if self.exchanger.claimed % polls_every == 0 or self.queues.next() is None:
+            await self._maintainer.run_due()
         if not self.exchanger.claimed:
             for service in self._features:
                 await service.before_drain()

@@ -113,12 +113,15 @@ class Scheduler:
 
     async def run_due(self) -> int:
         """Read the providers, and take every tick that is due. Returns how many tasks that enqueued."""
-        for provider in self._app.schedules.providers:
-            await self._timetable.read(provider)
+        await self._read_providers()
         self._timetable.mark_stale()
         count = await self._run_once(refresh=True)
         await self._unlist_removed()
         return count
+
+    async def _read_providers(self) -> None:
+        for provider in self._app.schedules.providers:
+            await self._timetable.read(provider)
 
     def _refresh_now(self) -> None:
         self._refresh_at = 0
@@ -172,7 +175,8 @@ class Scheduler:
                 self._refresh_at = monotonic() + _REFRESH_EVERY
             tracked, count, failure = self._timetable.schedules(), 0, None
             self._listing.identify(self._app.routes.patterns(), tracked)
-            for batch in _batches(each for each in tracked if refresh or each.is_due(self._now())):
+            now = self._now()
+            for batch in _batches(each for each in tracked if refresh or each.is_due(now)):
                 try:
                     if refresh or any(each.next is None for each in batch):
                         await self._send({each: each.read_request(self._now()) for each in batch})
