@@ -50,7 +50,7 @@ def list_entries(inspector: Inspector, as_json: bool) -> None:
 @inspecting
 def forget(inspector: Inspector, entry: str, as_json: bool) -> None:
     """Stop listing a schedule whose app is gone."""
-    if any(each.id == entry and each.running for each in inspector.schedules()):
+    if (found := inspector.schedule(entry)) and found.running:
         raise Failure(f"a process still runs the schedule {entry!r}: remove it from the app", Exit.REFUSED)
     if not inspector.forget_schedule(entry):
         raise Failure(f"there is no schedule {entry!r}: see soloq cron list", Exit.NOT_FOUND)
@@ -68,7 +68,7 @@ def forget(inspector: Inspector, entry: str, as_json: bool) -> None:
 def history(inspector: Inspector, entries: tuple[str, ...], page: int, size: int, as_json: bool) -> None:
     """Show what schedules have enqueued, newest first."""
     pages = {id: inspector.schedule_history(id, page=page, size=size or _WHOLE_HISTORY) for id in entries}
-    unknown = {id for id in entries if not pages[id].total} - {entry.id for entry in inspector.schedules()}
+    unknown = [id for id in entries if not pages[id].total and inspector.schedule(id) is None]
     if unknown:
         raise Failure(f"there is no schedule {min(unknown)!r}: see soloq cron list", Exit.NOT_FOUND)
     if as_json:

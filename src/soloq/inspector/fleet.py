@@ -85,6 +85,11 @@ class FleetMethods(Scoped):
         return (yield from schedules.entries(self.store, up))
 
     @operation
+    def schedule(self, entry_id: str) -> Operation[ScheduleEntry | None]:
+        """The one of `schedules` that has this id, or None."""
+        return schedules.entry(self.store, checks.name("entry_id", entry_id))
+
+    @operation
     def forget_schedule(self, entry_id: str) -> Operation[bool]:
         """Stop listing a schedule whose app is gone. Returns False if it was not listed.
 

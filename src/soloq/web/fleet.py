@@ -36,7 +36,7 @@ def schedules(request: DashboardRequest) -> Response:
 
 def schedule(request: DashboardRequest) -> Response:
     id = request.need("id")
-    entry = next((entry for entry in request.inspector.schedules() if entry.id == id), None)
+    entry = request.inspector.schedule(id)
     paging = request.paging(request.inspector.schedule_history(id, size=1).total or 0, 25)
     if entry is None and not paging.total:
         return request.problem(404, "No such schedule", "No living process runs it, and it has no history.")

@@ -8,7 +8,7 @@ from soloq.cli import main
 from soloq.metrics.collectors import render
 from tests.support.clock import server_clock
 from tests.support.periodic import advance_to, due, now, tasks
-from tests.support.servers import RedisServer, wait_for
+from tests.support.servers import RedisServer, calls_of, wait_for
 from tests.support.workers import serving
 
 HOUR, DAY = 3600, 86400
@@ -170,3 +170,17 @@ def test_a_daily_schedule_goes_on_after_the_clock_was_a_year_ahead(app, midnight
         advance(step)
         due(app)
     assert ticks(app) == [midnight + 365 * DAY, midnight + DAY]
+
+
+def test_one_schedule_is_read_without_the_others(app, redis, advance):
+    for n in range(50):
+        app.schedule("@daily", Task("t"), name=f"s{n}")
+    due(app)
+    before = calls_of(redis, "hmget")
+    entry = app.inspector.schedule("s7")
+    assert calls_of(redis, "hmget") - before == 2
+    assert entry.running and entry in app.inspector.schedules()
+
+    advance(60)
+    assert not app.inspector.schedule("s7").running
+    assert app.inspector.schedule("absent") is None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, cast
@@ -25,13 +26,34 @@ def entries(store: Store, shards: Shards = ASSUMED_UP) -> Operation[list[Schedul
     """The schedules that living processes run, and soloq's that no process runs now."""
     moment = yield from now(store)
     lists = yield from read_living(store, "schedulers", moment, "LRANGE", 0, -1, shards=shards)
+    (names,) = yield from shards.read_each(
+        store, [("ZRANGE", store.global_key(LISTING_BASE + "listed"), 0, -1)]
+    )
+    return (yield from _joined(store, lists, [text(name) for name in names or ()], moment, shards))
+
+
+def entry(store: Store, entry_id: str) -> Operation[ScheduleEntry | None]:
+    """One of `entries`. Only a schedule that soloq runs now can be read without reading them all."""
+    moment = yield from now(store)
+    index, key = store.global_key("schedulers"), store.global_key(f"{LISTING_BASE}entry:{entry_id}")
+    expires, stored = yield from read_each(store, [("ZSCORE", index, key), ("LRANGE", key, 0, -1)])
+    is_living = stored and expires is not None and float(expires) >= int(moment)
+    found = (
+        yield from _joined(store, [stored], [entry_id], moment, ASSUMED_UP) if is_living else entries(store)
+    )
+    return next((each for each in found if each.id == entry_id), None)
+
+
+def _joined(
+    store: Store, lists: Sequence[Any], names: Sequence[str], moment: float, shards: Shards
+) -> Operation[list[ScheduleEntry]]:
+    """The entries in living processes' lists, together with the listings of these names."""
     living = [_entry(each) for stored in lists for each in decode_each(messages.SchedulerEntry, stored or ())]
     # Several workers may report one schedule. The latest report wins.
     by_id = {e.id: e for e in sorted(living, key=lambda e: (e.prev or _NEVER, e.next or _NEVER))}
 
     base = store.global_key(LISTING_BASE)
-    (names,) = yield from shards.read_each(store, [("ZRANGE", base + "listed", 0, -1)])
-    reads = [("HMGET", f"{base}listing:{text(name)}", "entry", "queue", "due") for name in names or ()]
+    reads = [("HMGET", f"{base}listing:{name}", "entry", "queue", "due") for name in names]
     listed = [
         (_entry(message), text(row[1]), number(row[2]))
         for row in (yield from read_each(store, reads))
