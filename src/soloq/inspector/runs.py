@@ -53,9 +53,13 @@ class RunMethods(Scoped):
         return views.is_run(self.store, checks.name("queue", queue), checks.name("id", id))
 
     @operation
-    def timeline(self, queue: str, run_id: str) -> Operation[Timeline]:
-        """All that a run has awaited, with counts for each fan-out, and what it waits for now."""
-        return views.timeline(self.store, checks.name("queue", queue), checks.name("run_id", run_id))
+    def timeline(self, queue: str, run_id: str, *, only_waiting: bool = False) -> Operation[Timeline]:
+        """All that a run has awaited, with counts for each fan-out, and what it waits for now.
+
+        With `only_waiting`, the stages that have ended are left out, which is quicker for a long run.
+        """
+        queue, run_id = checks.name("queue", queue), checks.name("run_id", run_id)
+        return views.timeline(self.store, queue, run_id, only_waiting=only_waiting)
 
     @operation
     def run_steps(

@@ -105,14 +105,14 @@ def standing(run: Timeline) -> str:
     return f"{'was cancelled, and ' * run.cancel_requested}{_wait(run.waiting_for)}"
 
 
-def standing_in_list(task: TaskInfo, timeline: Callable[[str, str], Timeline]) -> str:
+def standing_in_list(task: TaskInfo, timeline: Callable[..., Timeline]) -> str:
     if task.waits_for is not WaitReason.WORKFLOW or task.progress is None:
         return display.standing(task)
     if (total := task.progress.total or 0) > _MOST_STEPS_READ:
         left = total - task.progress.done
         return f"waits for {display.count(left, 'step') if left else 'a signal, or sleeps'}"
     try:
-        return standing(timeline(task.queue, task.id))
+        return standing(timeline(task.queue, task.id, only_waiting=True))
     except TaskNotFoundError:
         return "has just ended"
 

@@ -43,6 +43,8 @@ def test_a_timeline_counts_a_fan_out_and_pages_through_it(app, pipeline, drain, 
     timeline = inspector.timeline("default", run.id)
     wait = timeline.waiting_for.steps[0]
     assert [stage.state for stage in timeline.stages] == ["failed", "waiting"]
+    brief = inspector.timeline("default", run.id, only_waiting=True)
+    assert (brief.stages, brief.waiting_for) == (timeline.stages[1:], timeline.waiting_for)
     assert (wait.kind, wait.name, (wait.until - wait.asked_at).total_seconds()) == ("signal", "approved", 600)
 
 

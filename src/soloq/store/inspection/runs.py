@@ -174,10 +174,13 @@ def _stage(entries: Sequence[Entry], shown: list[StepInfo]) -> Stage:
     )
 
 
-def timeline(store: Store, queue: str, id: str) -> Operation[Timeline]:
+def timeline(store: Store, queue: str, id: str, *, only_waiting: bool = False) -> Operation[Timeline]:
     task, journal = yield from read_run(store, queue, id)
-    groups: dict[int, list[Entry]] = {}
-    for entry in _shown(journal):
+    shown, groups = _shown(journal), dict[int, list[Entry]]()
+    if only_waiting:
+        waiting = {entry.asked.group for entry in shown if _STATES[entry.status] == "waiting"}
+        shown = [entry for entry in shown if entry.asked.group in waiting]
+    for entry in shown:
         groups.setdefault(entry.asked.group, []).append(entry)
     stages = []
     for entries in sorted(groups.values(), key=lambda entries: entries[0].asked.group):
