@@ -12,7 +12,7 @@ from benchmarks.lab import Lab
 from benchmarks.results import Cell, Results
 from benchmarks.rows import Measurement, Row
 from benchmarks.run import measure
-from benchmarks.suites import ROWS, workflows
+from benchmarks.suites import ROWS, interfaces, workflows
 
 
 @pytest.fixture
@@ -138,6 +138,16 @@ def test_a_tiny_run_measures_workflows(tmp_path):
     assert main([*arguments.split(), "--json", str(path)]) == 0
 
     assert all(Results.merged([path]).rows[row]["soloq"].median > 0 for row in rows.split(","))
+
+
+def test_a_tiny_run_measures_each_feature_through_its_interfaces(soloq):
+    results = Results()
+    # At this scale, both sizes are the same.
+    for measurement in interfaces.MEASUREMENTS[::2]:
+        measure(measurement, soloq, 0.001, results)
+
+    cells = [row["soloq"] for row in results.rows.values()]
+    assert [cell.error for cell in cells if cell.error or not cell.samples] == []
 
 
 def test_steps_that_ran_out_of_order_are_noticed():

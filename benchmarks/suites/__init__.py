@@ -1,10 +1,20 @@
 """Each suite lists its measurements. Their order here is the order of the tables."""
 
-from benchmarks.suites import compare, operations, outbox, policies, production, tenants, wide, workflows
+from benchmarks.suites import (
+    compare,
+    interfaces,
+    operations,
+    outbox,
+    policies,
+    production,
+    tenants,
+    wide,
+    workflows,
+)
 
 MEASUREMENTS = [
     measurement
-    for suite in (compare, workflows, policies, tenants, outbox, operations, production, wide)
+    for suite in (compare, workflows, policies, tenants, outbox, operations, production, wide, interfaces)
     for measurement in suite.MEASUREMENTS
 ]
 ROWS = [row for measurement in MEASUREMENTS for row in measurement.rows]
