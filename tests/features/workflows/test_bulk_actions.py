@@ -189,6 +189,22 @@ def test_a_failed_step_that_was_run_by_hand_is_not_done_again_by_its_run(app, wh
     assert (handle.result(0), len(ran)) == (2, 2)
 
 
+def test_a_cancelled_step_waits_for_its_delay_when_its_run_is_run_again(app, work, ran, drain, finish):
+    @app.workflow(retention=3600)
+    async def remind() -> str:
+        return await work.run("later")
+
+    handle = remind.enqueue()
+    drain()
+    handle.cancel()
+    drain()
+    app.inspector.run_task("default", handle.id)
+    drain()
+    assert (ran, [step.state for step in handle.steps()][-1]) == ([], "waiting")
+    finish()
+    assert (ran, handle.result(0)) == (["later"], "later")
+
+
 @pytest.mark.parametrize("where", ["other"])
 @pytest.mark.parametrize("removes_queue", [False, True])
 def test_no_step_outlives_its_run(app, work, ran, drain, finish, leftovers, removes_queue):

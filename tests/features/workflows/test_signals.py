@@ -213,6 +213,8 @@ def test_a_second_cancel_is_final_and_the_run_can_still_be_run_again(app, order,
     assert (drain(), leftovers()) == (0, [])
     app.inspector.run_task("default", handle.id)
     drain()
+    kit.advance(100)
+    drain()
     assert (ran, handle.info().state) == (["a"], "completed")
 
 

@@ -9,8 +9,11 @@ local tasks = require('lifecycle/tasks')
 local watches = require('workflows/watches')
 
 -- A step that is repeated runs its archived task again, so that a child workflow too keeps its successes.
-local function run_again(task)
-  if admit.again(task) then return false end
+-- One that failed has served its delay already.
+local function run_again(task, new_task)
+  local archive = require('lifecycle/archive')
+  local delay = archive.was_cancelled(task.id, archive.time_of(task.id)) and new_task.delay
+  if admit.again(task, new_task.at or (delay and now + delay)) then return false end
   place.unlist(task.id, task.state)
   local hash = TASK .. task.id
   call('HSET', hash, 'msg', call('HGET', hash, 'msg') .. message.number_field(message.RETRIED, 0))
@@ -24,7 +27,7 @@ local function find_task(new_task, msg)
   if own then return own.id, 'created' end
   local earlier = new_task.repeats and tasks.find(new_task.repeats)
   if earlier and earlier.state ~= 'archived' then return earlier.id, 'joined' end
-  if earlier and not earlier.watched and run_again(earlier) then return earlier.id, 'created' end
+  if earlier and not earlier.watched and run_again(earlier, new_task) then return earlier.id, 'created' end
   local met = admit.task(new_task, msg)
   if not met then return new_task.id, 'created' end
   local outcome, id, state, frees_in = unpack(met)

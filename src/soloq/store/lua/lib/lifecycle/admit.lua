@@ -189,13 +189,16 @@ local function admit(new_task, msg)
   if lock and new_task.rule and not new_task.stored then sample_and_repair() end
 end
 
--- Admits a task that has given up its key, to run now. The caller unlists it unless this returns a conflict.
-local function readmit(task)
+-- Admits a task that has given up its key, to run now or at `due`. The caller unlists it unless this returns a
+-- conflict.
+local function readmit(task, due)
   local msg, rule, label, canonical = unpack(call('HMGET', TASK .. task.id, 'msg', 'rule', 'label', 'canonical'))
   -- Go leaves this behind on a task that it takes out of a line.
   if task.parked then call('HDEL', TASK .. task.id, 'parked') end
   local name = task.name or (task.lock and string.sub(task.lock, #locks.PREFIX + 1))
-  return admit({ id = task.id, stored = true, name = name, canonical = canonical, rule = rule, label = label }, msg)
+  return admit({
+    id = task.id, stored = true, at = due, name = name, canonical = canonical, rule = rule, label = label,
+  }, msg)
 end
 
 return { conflict = conflict, examine_key = examine_key, take_key = take_key, task = admit, again = readmit }
