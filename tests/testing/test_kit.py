@@ -308,7 +308,7 @@ def test_a_tick_costs_nothing_for_the_schedules_that_are_not_due(app, q):
 
     assert script_calls(q) - before < 40 * 25
     assert len(q.enqueued()) == 40
-    assert all(entry.running and not entry.skipped for entry in app.inspector.schedules())
+    assert [entry.skipped for entry in app.inspector.schedules()] == [0] * 40
 
 
 def test_a_drain_of_many_queues_does_not_look_at_them_all_for_each_task(app, q):

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from soloq import App, Limit, Snooze, Task, UsageError
+from soloq.features.limits import store as limits
 from tests.features.limits.test_limits import Gauge, recorder
 from tests.support.periodic import tasks
 from tests.support.servers import wait_for
@@ -47,6 +48,27 @@ def test_limits_listed_in_any_order_all_hold_and_nothing_is_left(new_app, redis)
     assert [
         key for key in redis.keys("asynq:limit:*") if b":receipt:" not in key and b":late:" not in key
     ] == []
+
+
+def test_a_task_is_not_back_in_its_queue_before_its_first_limit_knows_that_it_stands_aside(app, monkeypatch):
+    provider, states, send = Limit("provider", rate=1, per=999), [], limits.send
+
+    def slow_to_give_back(store, name, request):
+        if request.give_back:
+            for _ in range(20):
+                yield from store.command("PING", "")
+            states.append((yield from store.command("HGET", f"asynq:{{default}}:t:{task.id}", "state")))
+        return (yield from send(store, name, request))
+
+    @app.task(limit=[TENANT, provider])
+    async def call(tenant: str): ...
+
+    monkeypatch.setattr(limits, "send", slow_to_give_back)
+    call.enqueue("a")
+    burst(app)
+    task = call.enqueue("a")
+    burst(app)
+    assert (states, task.info().waits_for) == ([b"active"], "limit")
 
 
 def test_a_task_that_waits_for_one_limit_leaves_its_other_limits_to_other_tasks(app, advance):

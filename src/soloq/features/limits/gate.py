@@ -67,7 +67,11 @@ class Gate:
                 for limiter, ask in zip(limiters, asks, strict=True):
                     await limiter.ask(ask)
                     if ask.place != GRANTED:
-                        raise self._turn_back(attempt, asks, asks.index(ask))
+                        refusal = self._turn_back(attempt, asks, index := asks.index(ask))
+                        # Or the task could first ask again from another worker, and then block its own lane.
+                        for earlier in limiters[:index]:
+                            await earlier.given_back()
+                        raise refusal
                 # A handler in this worker may have paused a limit while the grant was on its way.
                 if all(map(Limiter.is_current, limiters, asks)):
                     began = monotonic()

@@ -37,6 +37,7 @@ class Limiter:
         self._unsent = PermitRequest.to(limit)
         self._unsent.checks = False
         self._to_check: list[str] = []
+        self._await_give_backs: list[asyncio.Future[None]] = []
         self._asked = self._pauses = 0
         self._requesting: asyncio.Task[None] | None = None
         self._checking: asyncio.Task[None] | None = None
@@ -97,6 +98,12 @@ class Limiter:
         self._unsent.decline.append(ask.permit)
         self._request_soon()
 
+    def given_back(self) -> asyncio.Future[None]:
+        """Done once Redis has answered, or failed, for all that has been given back so far."""
+        self._await_give_backs.append(future := self._loop.create_future())
+        self._request_soon()
+        return future
+
     def pause(self, digest: str, milliseconds: int) -> None:
         """Start no task of this value for a while, in any worker."""
         self._pauses += 1
@@ -150,15 +157,21 @@ class Limiter:
             while self._wanted:
                 self._wanted = False
                 request, asks = self._next_request()
+                served = [] if self._unsent.give_back else _take_batch(self._await_give_backs)
+                self._wanted |= bool(self._await_give_backs)
                 if (
                     asks
                     or request.checks
                     or request.release
+                    or request.give_back
                     or request.decline
                     or request.gone
                     or request.pauses
                 ):
                     await self._send(request, asks)
+                for future in served:
+                    if not future.done():
+                        future.set_result(None)
         finally:
             self._requesting = None
 
