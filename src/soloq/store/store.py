@@ -152,10 +152,6 @@ class Store:
         """Without `name`, what all of the queue's keys start with."""
         return f"{(self._opened.get(None) or self.session).prefix}:{{{queue}}}:{name}"
 
-    def is_full(self, queue: str, adding: int = 0) -> Operation[bool]:
-        """Whether the queue's server lacks room for `adding` more bytes: see connection/memory.py."""
-        return self.session.memory.is_full(self.queue_key(queue), adding)
-
     def command(
         self, name: str, key: str, *arguments: bytes | str | float, writes: bool = False
     ) -> Operation[Any]:

@@ -56,7 +56,7 @@ def _same_fields(given: Any, back: Any) -> bool:
     try:
         return marshal.dumps(given, 2) == marshal.dumps(back, 2)
     except ValueError:
-        return [*given] == [*back] and all(map(is_identical, given.values(), back.values()))
+        return _same_dict(given, back)
 
 
 def _same_model(given: Any, back: Any) -> bool:

@@ -12,7 +12,7 @@ local watches = require('workflows/watches')
 -- One that failed has served its delay already.
 local function run_again(task, new_task)
   local archive = require('lifecycle/archive')
-  local delay = archive.was_cancelled(task.id, archive.time_of(task.id)) and new_task.delay
+  local delay = new_task.delay and archive.was_cancelled(task.id, archive.time_of(task.id)) and new_task.delay
   if admit.again(task, new_task.at or (delay and now + delay)) then return false end
   place.unlist(task.id, task.state)
   local hash = TASK .. task.id
