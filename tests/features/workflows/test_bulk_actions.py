@@ -189,6 +189,42 @@ def test_a_failed_step_that_was_run_by_hand_is_not_done_again_by_its_run(app, wh
     assert (handle.result(0), len(ran)) == (2, 2)
 
 
+@pytest.mark.parametrize("where", ["other"])
+@pytest.mark.parametrize("count", [1, 600])
+@pytest.mark.parametrize("by", ["handle", "id", "tag", "key"])
+def test_a_cancel_keeps_the_results_of_steps_that_ended_while_the_run_had_no_worker(
+    app, where, ran, drain, leftovers, count, by
+):
+    @app.task(queue=where)
+    def charge(number: int) -> int:
+        return number
+
+    @app.task
+    def refund(total: int) -> None:
+        ran.append(total)
+
+    @app.workflow(unique=Unique(key="order"), tags="order")
+    async def order() -> None:
+        receipts = await flow.all(charge.run(number + 1) for number in range(count))
+        try:
+            await flow.signal("packed")
+        except flow.Cancelled:
+            await refund.run(sum(receipts))
+            raise
+
+    handle = order.enqueue()
+    drain(queues=["default"])
+    assert drain(queues=[where]) == count
+    {
+        "handle": handle.cancel,
+        "id": lambda: app.inspector.cancel_task("default", handle.id),
+        "tag": lambda: app.inspector.apply_all("cancel", "default", tag="order"),
+        "key": lambda: app.inspector.cancel_key(order.task()),
+    }[by]()
+    drain()
+    assert (ran, handle.info().state, leftovers()) == ([count * (count + 1) // 2], "archived", [])
+
+
 def test_a_cancelled_step_waits_for_its_delay_when_its_run_is_run_again(app, work, ran, drain, finish):
     @app.workflow(retention=3600)
     async def remind() -> str:

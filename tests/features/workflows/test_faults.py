@@ -4,7 +4,7 @@ import pytest
 
 from soloq import StoreUnavailableError, flow
 from soloq.features.workflows import store as steps
-from soloq.store.operations import leases, run_jobs, tasks
+from soloq.store.operations import carrying, leases, run_jobs, tasks
 from tests.support.workers import Hand, burst
 
 
@@ -104,13 +104,13 @@ def test_a_worker_that_was_frozen_does_not_start_steps_again_that_have_ended_sin
 
 @pytest.mark.parametrize("where", ["other"])
 def test_a_second_delivery_changes_nothing(app, fan_out, drain, monkeypatch):
-    real = steps.deliver
+    real = carrying.deliver
 
     def twice(store, queue, outcomes):
         for outcome in outcomes:
             yield from real(store, queue, [outcome, outcome])
 
-    monkeypatch.setattr(steps, "deliver", twice)
+    monkeypatch.setattr(carrying, "deliver", twice)
     handle = fan_out.enqueue(4)
     assert (drain(), handle.result(0)) == (6, 6)
 

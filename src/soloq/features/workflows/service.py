@@ -9,10 +9,9 @@ from contextlib import suppress
 import msgspec
 
 from soloq.errors import StoreError
-from soloq.features.workflows import store as steps
 from soloq.features.workflows.cycles import break_cycles
 from soloq.features.workflows.replay import silence_replayed_logs
-from soloq.store.operations import run_jobs
+from soloq.store.operations import carrying, run_jobs
 from soloq.store.operations.polling import poll_queues
 from soloq.worker.background import Background, wait_for_event
 from soloq.worker.service import Service, ServiceContext
@@ -138,12 +137,12 @@ class WorkflowService(Service):
         delivered: list[bytes] = []
         while True:
             collected = await store.arun(
-                steps.collect(store, run_queue, queue, self.context.worker_id, delivered, at_once=at_once)
+                carrying.collect(store, run_queue, queue, self.context.worker_id, delivered, at_once=at_once)
             )
             if collected.in_use and queue != run_queue:
                 self._in_use.setdefault(run_queue, set()).add(queue)
             if collected.outcomes:
-                await store.arun(steps.deliver(store, run_queue, collected.outcomes))
+                await store.arun(carrying.deliver(store, run_queue, collected.outcomes))
             elif not collected.found:
                 return found_any
             delivered, found_any = collected.names, True

@@ -68,14 +68,6 @@ class RunAttempt(NamedTuple):
     """Tells it from the run's other attempts."""
 
 
-class Collected(NamedTuple):
-    found: bool
-    """Whether tasks had ended unnoticed, so that there may be more."""
-    in_use: bool
-    names: list[bytes]
-    outcomes: list[bytes]
-
-
 def record(
     store: Store, queue: str, id: str, lease: float, update: RunUpdate, blobs: Sequence[bytes]
 ) -> Operation[tuple[bool, bool]]:
@@ -114,17 +106,3 @@ def unattached(store: Store, queue: str, run: RunAttempt, numbers: Sequence[int]
     key = store.queue_key(run.run_queue, f"t:{run.run_id}")
     marks = yield from store.command("HMGET", key, *[f"open:{number}" for number in missing])
     return [number for number, mark in zip(missing, marks, strict=True) if mark is not None]
-
-
-def collect(
-    store: Store, run_queue: str, queue: str, worker: str, delivered: Sequence[bytes], *, at_once: bool
-) -> Operation[Collected]:
-    """Take what `queue` has for the runs of `run_queue`, and drop what has been `delivered`."""
-    name = "" if queue == run_queue else run_queue
-    request = {"action": "collect", "run_queue": name, "worker": worker, "at_once": at_once}
-    found, in_use, outbox = yield from store.call(_COLLECT, store.queue_key(queue), request, delivered)
-    return Collected(bool(found), bool(in_use), outbox[::2], outbox[1::2])
-
-
-def deliver(store: Store, run_queue: str, outcomes: Sequence[bytes]) -> Operation[None]:
-    yield from store.call(_RUN_QUEUE, store.queue_key(run_queue), {"action": "deliver"}, outcomes)

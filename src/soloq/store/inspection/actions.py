@@ -31,7 +31,7 @@ from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import given, listing
 from soloq.store.inspection.filters import filter_request
-from soloq.store.operations import archive
+from soloq.store.operations import archive, carrying
 from soloq.store.operations.enqueue import LONGEST_LABEL
 from soloq.store.operations.reading import text
 from soloq.store.script import Script
@@ -126,6 +126,8 @@ def on_ids(
     progress: OnProgress | None = None,
     **fields: Any,
 ) -> Operation[BulkResult]:
+    if action == "cancel":
+        yield from carrying.before_cancel(store, queue)
     result, position, request = BulkResult(), 0, request_for(store, action, **fields)
     while position < len(ids):
         batch = ids[position : position + MAX_BATCH]
@@ -173,6 +175,8 @@ def on_state(
         ids = yield from store.command("LRANGE", store.queue_key(queue, state), 0, -1)
         running = yield from on_ids(store, queue, action, ids, progress, **fields)
         return BulkResult(running.done, stopping=running.stopping)
+    if action == "cancel":
+        yield from carrying.before_cancel(store, queue)
     sizes = yield from listing.sizes(store, queue, state, group, where.tag)
     result, seen, total = BulkResult(), 0, sum(sizes.values())
     common = request_for(store, action, token=secrets.token_hex(4), **fields)

@@ -13,6 +13,7 @@ from soloq.store import messages
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH, UNREADABLE_TYPE
 from soloq.store.messages import as_datetime
+from soloq.store.operations import carrying
 from soloq.store.operations.reading import STORED_STATES
 from soloq.store.script import Script
 from soloq.store.store import Store
@@ -114,5 +115,9 @@ def cancel(
     With `never_final`, a workflow's run that is cleaning up after an earlier cancel is left to do so.
     """
     request = {"id": id, "go_channel": store.global_key("cancel"), "never_final": never_final}
-    state, cancelled = yield from store.call(_CANCEL, store.queue_key(queue), request)
+    base = store.queue_key(queue)
+    state, cancelled, *step_queues = yield from store.call(_CANCEL, base, request)
+    if step_queues:
+        yield from carrying.before_cancel(store, queue, [name.decode() for name in step_queues])
+        state, cancelled = yield from store.call(_CANCEL, base, request | {"carried": True})
     return STORED_STATES.get(state), bool(cancelled)

@@ -59,16 +59,18 @@ local function read_outbox()
     local outcome = call('HGET', OUTBOX, name)
     found[#found + 1], found[#found + 2], size = name, outcome, size + #outcome
   end
-  if #found > 0 then call('SET', turn, request.worker, 'PX', TURN_MS) else call('DEL', turn) end
+  if #found == 0 then call('DEL', turn) elseif request.worker then call('SET', turn, request.worker, 'PX', TURN_MS) end
   return found
 end
 
 -- Drops the outcomes ARGV[2...], which were delivered. Returns whether it found tasks that had ended,
--- whether any task is watched, and names and outcomes in turn.
+-- whether any task is watched, names and outcomes in turn, and whether the outbox has more.
 function actions.collect()
   if #ARGV > 1 then call('HDEL', OUTBOX, unpack(ARGV, 2)) end
   local found = require('workflows/collect').all(request.at_once)
-  return { found and 1 or 0, call('EXISTS', watches.INDEX), request.run_queue ~= '' and read_outbox() or {} }
+  local outcomes = request.run_queue ~= '' and read_outbox() or {}
+  local has_more = #outcomes > 0 and call('HLEN', OUTBOX) > #outcomes / 2
+  return { found and 1 or 0, call('EXISTS', watches.INDEX), outcomes, has_more and 1 or 0 }
 end
 
 -- Returns the number to go on from.
