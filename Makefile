@@ -7,15 +7,19 @@ JOBS ?= auto
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST = $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 --dist worksteal
 export PATH := $(abspath $(BIN)):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint docs bench chaos test-install test-matrix dev server
+.PHONY: demo test test-long lint docs bench chaos test-install test-matrix dev server
 
 demo: $(VENV)/.base server
 	@$(BIN)/soloq demo $(ARGS)
 
 test: dev server
-	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not long' $(ARGS)
+
+test-long: dev server
+	$(PYTEST) -m long $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -43,18 +43,39 @@ def luacheck(scripts: list[Script]) -> Iterator[str]:
 
 def exports_of(module: str) -> set[str] | None:
     """The names in the table that the module ends with. None if it returns something else."""
-    table = re.search(r"^return \{(.*)\}\n\Z", module_path(module).read_text(encoding="utf-8"), re.M | re.S)
+    text = module_path(module).read_text(encoding="utf-8")
+    if text.endswith("\nreturn hooks\n"):
+        return set(re.findall(r"^function hooks\.(\w+)", text, re.M))
+    table = re.search(r"^return \{(.*)\}\n\Z", text, re.M | re.S)
     return set(re.findall(r"(\w+) =", table[1])) if table else None
 
 
+def feature_of(path: Path) -> str | None:
+    parts = path.relative_to(PACKAGE).parts
+    return parts[1] if parts[0] == "features" else None
+
+
+def check_require(path: Path, module: str) -> Iterator[str]:
+    """Outside a feature, only its hooks may be required. Its exit hook must be one that no success skips."""
+    feature = feature_of(module_path(module))
+    if feature in (None, feature_of(path)):
+        return
+    if module != f"{feature}/hooks":
+        yield f"only {feature}/hooks may be required from outside that feature, not {module}"
+    elif path == module_path("lifecycle/exit") and feature != "workflows":
+        yield f"most successes skip this file: put the hook of {feature} in lifecycle/exit_hooks.lua"
+
+
 def check_file(path: Path) -> Iterator[str]:
-    """What luacheck cannot see: long lines, and uses of names that a module does not export."""
+    """What luacheck cannot see: long lines, forbidden requires, and names that a module does not export."""
     text = path.read_text(encoding="utf-8")
     aliases = dict(re.findall(r"local (\w+) = require\('([\w/]+)'\)$", text, re.M))
     for number, line in enumerate(text.splitlines(), 1):
         place, code = f"{path.relative_to(PACKAGE)}:{number}", line.partition("--")[0]
         if len(line) > LONGEST_LINE:
             yield f"{place}: the line is longer than {LONGEST_LINE} characters"
+        for module in re.findall(r"require\('([\w/]+)'\)", code):
+            yield from (f"{place}: {problem}" for problem in check_require(path, module))
         uses = re.findall(r"require\('([\w/]+)'\)\.(\w+)", code)
         fields = re.findall(r"(?<![\w.])(\w+)\.(\w+)", re.sub(r"'[^']*'", "", code))
         uses += [(aliases[alias], name) for alias, name in fields if alias in aliases]

@@ -16,6 +16,7 @@ from tests.support.servers import RedisServer, wait_for
 
 def pytest_configure(config):
     slots.enforce()
+    config.addinivalue_line("markers", "long: `make test` leaves it to `make test-long`")
     config.addinivalue_line("markers", "spoils_store: the test leaves the store inconsistent on purpose")
 
 

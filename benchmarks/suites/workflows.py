@@ -101,7 +101,7 @@ WAITING_BYTES = Row("workflows.waiting-redis-memory", f"{WAITING}: Redis memory 
 
 
 def waiting(lab: Lab) -> Readings:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
 
     lab.module += "_flows"
     lab.prepare(runs := lab.scaled(100_000), extras={"waits": True})

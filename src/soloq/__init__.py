@@ -45,12 +45,12 @@ if TYPE_CHECKING:
     from soloq.features.limits.declaration import Limit
     from soloq.features.schedules.declaration import Schedule
     from soloq.features.schedules.scheduler import Scheduler
+    from soloq.features.workflows.timeline import Stage, StepInfo, Timeline, Watcher
     from soloq.info import Outcome, Progress, TaskInfo, TaskState, WaitReason
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
     from soloq.model.options import TaskOptions
     from soloq.model.task import Task
     from soloq.model.task_filter import TaskFilter
-    from soloq.model.timeline import Stage, StepInfo, Timeline, Watcher
     from soloq.model.unique import Unique
     from soloq.snapshots import BulkResult, KeyInfo, Page, QueueInfo
     from soloq.worker.execution.outcomes import asynq_back_off
@@ -61,18 +61,17 @@ _HOMES = {
     "App": "app.app",
     "BulkResult": "snapshots",
     "Client": "client.client",
-    "Inspector": "inspector",
+    "Inspector": "inspector.inspector",
     "KeyInfo": "snapshots",
-    # A declaration and the app import each other, which works only if the app starts.
-    "Limit": "app.app",
+    "Limit": "features.limits.declaration",
     "Outcome": "info",
     "Page": "snapshots",
     "Progress": "info",
     "QueueInfo": "snapshots",
-    "Schedule": "app.app",
+    "Schedule": "features.schedules.declaration",
     "Scheduler": "features.schedules.scheduler",
-    "Stage": "model.timeline",
-    "StepInfo": "model.timeline",
+    "Stage": "features.workflows.timeline",
+    "StepInfo": "features.workflows.timeline",
     "Task": "model.task",
     "TaskContext": "app.context",
     "TaskFilter": "model.task_filter",
@@ -81,10 +80,10 @@ _HOMES = {
     "TaskInfo": "info",
     "TaskOptions": "model.options",
     "TaskState": "info",
-    "Timeline": "model.timeline",
+    "Timeline": "features.workflows.timeline",
     "Unique": "model.unique",
     "WaitReason": "info",
-    "Watcher": "model.timeline",
+    "Watcher": "features.workflows.timeline",
     "Worker": "worker.worker",
     "asynq_back_off": "worker.execution.outcomes",
     "current": "app.context",

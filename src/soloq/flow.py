@@ -11,8 +11,8 @@ from typing import Any, Literal, TypeVar, overload
 from uuid import UUID, uuid4
 
 from soloq.errors import PayloadError, TaskFailedError, UsageError
-from soloq.features.workflows.declaration import Cancelled, Step, current_replay, step_of
 from soloq.features.workflows.replay import MAX_STEPS, Replay
+from soloq.features.workflows.step import Cancelled, Step, current_replay, step_of
 from soloq.model import encoding, validation
 from soloq.model.task import Task
 from soloq.model.validation import Duration

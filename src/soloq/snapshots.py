@@ -8,12 +8,41 @@ from datetime import date, datetime
 from typing import Generic, Literal, TypeAlias, TypeVar
 
 from soloq.errors import SoloqError
+from soloq.features.groups.values import GroupInfo
+from soloq.features.limits.values import LimitInfo, LimitValueInfo
+from soloq.features.schedules.values import ScheduleEntry, ScheduleEvent, SkipReason
 from soloq.info import TaskState
+
+__all__ = [
+    "ArchiveLimits",
+    "Backlog",
+    "Blocker",
+    "BulkResult",
+    "ClusterNode",
+    "DailyStats",
+    "DedupCount",
+    "Diagnosis",
+    "ErrorGroup",
+    "GroupInfo",
+    "KeyInfo",
+    "KeyKind",
+    "LimitInfo",
+    "LimitValueInfo",
+    "OnProgress",
+    "Overview",
+    "Page",
+    "QueueInfo",
+    "QueueLocation",
+    "ScheduleEntry",
+    "ScheduleEvent",
+    "ServerInfo",
+    "SkipReason",
+    "WorkerInfo",
+]
 
 Item = TypeVar("Item")
 
 KeyKind: TypeAlias = Literal["held", "followed", "cooling", "timed"]
-SkipReason: TypeAlias = Literal["missed", "grace", "duplicate", "error"]
 OnProgress: TypeAlias = Callable[[int, int], object]
 """Called after each batch with two numbers: how many items have been checked, and the total."""
 
@@ -156,53 +185,6 @@ class ArchiveLimits:
 
 
 @dataclass(frozen=True, slots=True)
-class LimitValueInfo:
-    """One value of a limit's `by=`, with the numbers that apply to it."""
-
-    label: str
-    """The value as text: a string as it is, and anything else as JSON. It is cut at 200 characters."""
-    digest: str
-    """Its name in Redis's keys."""
-    concurrent: int | None
-    rate: int | None
-    running: int
-    """Attempts that hold a permit. Only a limit with `concurrent` counts them."""
-    rate_used: int
-    """The starts of the last period, or their total cost."""
-    waiting: int
-    """Tasks in line. One that was cancelled or deleted counts until the line reaches it."""
-    paused: bool
-    """Whether this value has a pause of its own, whether or not the whole limit is paused."""
-    paused_until: datetime | None
-    """None if it is not paused, or is paused until an operator resumes it."""
-    overridden: bool
-    """Whether an operator has set its numbers."""
-
-
-@dataclass(frozen=True, slots=True)
-class LimitInfo:
-    """A limit. Its counts are totals over its values, and mean the same as in `LimitValueInfo`."""
-
-    name: str
-    by: tuple[str, ...]
-    concurrent: int | None
-    """With `by`, this and `rate` apply to each value that has no numbers of its own."""
-    rate: int | None
-    per: float
-    declared_concurrent: int | None
-    """This and `declared_rate` are the numbers in the code, which an operator may have overridden."""
-    declared_rate: int | None
-    running: int
-    rate_used: int
-    waiting: int
-    paused: bool
-    paused_until: datetime | None
-    overridden: bool
-    values: list[LimitValueInfo]
-    """Those that are in use, paused or overridden, with the most waiters first. Empty without `by`."""
-
-
-@dataclass(frozen=True, slots=True)
 class DailyStats:
     """One queue's attempts on one day (UTC). `processed` includes those that `failed`."""
 
@@ -210,14 +192,6 @@ class DailyStats:
     date: date
     processed: int
     failed: int
-
-
-@dataclass(frozen=True, slots=True)
-class GroupInfo:
-    """A group, and how many tasks wait in it."""
-
-    group: str
-    size: int
 
 
 @dataclass(slots=True)
@@ -340,43 +314,6 @@ class ServerInfo:
         if self.handles is None:
             return None
         return type in self.handles or any(p[-1:] == "*" and type.startswith(p[:-1]) for p in self.handles)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ScheduleEntry:
-    """One schedule. Those of Go's schedulers have the defaults in the fields after `prev`."""
-
-    id: str
-    spec: str
-    type: str
-    payload: bytes
-    options: list[str]
-    """In Asynq's spelling, such as `Queue("low")`."""
-    next: datetime | None
-    prev: datetime | None
-    """When it last enqueued a task."""
-    running: bool = True
-    """Whether a living process runs it."""
-    last_tick: datetime | None = None
-    """The last tick that was enqueued or skipped."""
-    overdue: bool = False
-    """Whether a tick has been due for over 10 seconds, and no process has taken it."""
-    overdue_seconds: float = 0
-    """How long the oldest such tick has been due."""
-    skipped: int = 0
-    """How many ticks enqueued no task."""
-    last_skip: datetime | None = None
-    """The last such tick."""
-    last_skip_reason: SkipReason | None = None
-    """missed (the next tick was due too), grace (too old), duplicate, or error (a hook failed)."""
-
-
-@dataclass(frozen=True, slots=True)
-class ScheduleEvent:
-    """A task that a schedule has enqueued."""
-
-    task_id: str
-    enqueued_at: datetime | None
 
 
 @dataclass(frozen=True, slots=True)

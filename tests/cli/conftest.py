@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from soloq.cli import main
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 
 
 class Soloq:

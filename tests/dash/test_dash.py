@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from soloq import Task, Unique
 from soloq.cli import main
 from soloq.dash import Dash
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
 

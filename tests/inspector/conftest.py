@@ -1,6 +1,6 @@
 import pytest
 
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 
 
 @pytest.fixture

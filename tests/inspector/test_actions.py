@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from soloq import DuplicateTaskError, Task, TaskNotFoundError, TaskStateError, Unique, UsageError
-from soloq.inspector import STATES_FOR
+from soloq.store.inspection.actions import STATES_FOR
 from tests.inspector.states import BASE, STATES, Q, fill, ids, put
 from tests.support.servers import wait_for
 from tests.support.workers import serving

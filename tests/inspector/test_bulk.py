@@ -4,7 +4,8 @@ from itertools import pairwise
 import pytest
 
 from soloq import Client, DuplicateTaskError, QueueNotEmptyError, StoreError, Task, Unique
-from soloq.inspector import STATES_FOR, Inspector
+from soloq.inspector.inspector import Inspector
+from soloq.store.inspection.actions import STATES_FOR
 from tests.inspector.states import BASE, STATES, Q, fill, ids, put, put_one_of_each
 from tests.support.proxy import Proxy
 

@@ -1,5 +1,5 @@
 from soloq import Client, Task, Unique
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from tests.support.servers import ClusterSet
 
 

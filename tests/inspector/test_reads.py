@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from soloq import QueueNotFoundError, StoreUnavailableError, Task, TaskNotFoundError, Unique, UsageError
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.store.inspection import listing
 from tests.inspector.states import BASE, STATES, Q, fill, ids, put, put_one_of_each
 from tests.support.servers import free_port, wait_for

@@ -3,7 +3,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from soloq import Client, KeyChangedError, Task, TaskFilter, TaskState, TaskStateError, Unique, UsageError
-from soloq.inspector import Inspector, live_search
+from soloq.inspector import live_search
+from soloq.inspector.inspector import Inspector
 from soloq.store.inspection.search import TaskSearch
 from tests.inspector.states import STATES, Q, fill, ids, put
 from tests.support.servers import ClusterSet

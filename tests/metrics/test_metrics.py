@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
 from soloq import Limit, Task, Unique, Worker
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.metrics import QueueCollector, Timings, merge, render
 from tests.support.servers import free_port
 

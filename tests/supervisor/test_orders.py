@@ -1,6 +1,6 @@
 """An operator's order through Redis reaches the supervisor."""
 
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from tests.cli.conftest import Soloq
 from tests.support.servers import wait_for
 

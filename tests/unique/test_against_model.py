@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 )
 
 from soloq import Client, DuplicateTaskError, Task, TaskNotFoundError, Unique
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.store.messages import user_headers
 from soloq.store.operations import leases
 from tests.support import audit, workers

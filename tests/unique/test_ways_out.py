@@ -3,7 +3,7 @@
 import pytest
 
 from soloq import DuplicateTaskError, Task, Unique
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from tests.unique.helpers import FOLLOWING, POLICIES, edit, version_of, versions
 
 Q = "default"

@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from soloq import DuplicateTaskError, Task, Unique
-from soloq.inspector import STATES_FOR
+from soloq.store.inspection.actions import STATES_FOR
 
 CASES = [(do, state) for do in ("run", "archive", "delete") for state in STATES_FOR[do]]
 AFTER = {"run": ["pending"], "archive": ["archived"], "delete": []}

@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from starlette.responses import HTMLResponse
 
 from soloq import Task, Unique
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.presentation.display import STATES
 from soloq.web import Dashboard, Password
 from tests.support.proxy import Proxy

@@ -5,7 +5,7 @@ from threading import Event
 import pytest
 
 from soloq import Task, Unique, current
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.presentation.display import STATES
 from soloq.web import Dashboard
 from tests.support.servers import ClusterSet, RedisServer, wait_for

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Sequence
-from datetime import timedelta, tzinfo
+from datetime import tzinfo
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeAlias, TypeVar, Unpack, overload
 
 from soloq.app import routes, scopes
 from soloq.app.discovery import Search, checked_search
-from soloq.app.function import Definition, Enqueuer, TaskFunction, default_name
+from soloq.app.function import TaskFunction
 from soloq.app.middleware import Middleware
 from soloq.app.routes import RetryDelay, RetryOn, Route, Routes
 from soloq.client.client import MAX_PAYLOAD, Client
-from soloq.errors import UsageError
-from soloq.features.groups.declaration import Aggregators
+from soloq.features.groups.declaration import Aggregators, DeclaresAggregators
 from soloq.features.limits.declaration import AppliedLimits, Limit, Limits
 from soloq.features.schedules import cron
-from soloq.features.schedules.declaration import Provider, Schedule, Schedules
-from soloq.features.workflows import declaration as workflows
+from soloq.features.schedules.declaration import DeclaresSchedules, Schedules
+from soloq.features.workflows.declaration import DeclaresWorkflows
 from soloq.model import celery_names, validation
 from soloq.model.options import DEFAULTS, TaskOptions
 from soloq.model.task import Task
 from soloq.model.validation import Duration
-from soloq.store.constants import MAX_BATCH
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,12 +42,6 @@ class TaskDecorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> TaskFunction[P, R, R]: ...
 
 
-class WorkflowDecorator(Protocol):
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> TaskFunction[P, R, Coroutine[Any, Any, R]]: ...
-
-
 class ErrorReporter(Protocol):
     """An integration such as Sentry's. It gets each failure before the log and the hooks do."""
 
@@ -61,7 +53,7 @@ class ErrorReporter(Protocol):
 
 
 @celery_names.explaining_attributes("an App", celery_names.APP_ATTRIBUTES)
-class App:
+class App(DeclaresWorkflows, DeclaresSchedules, DeclaresAggregators):
     """An application: its task functions, handlers, hooks and schedules.
 
     Creating an app opens no connection. Durations are seconds or a `timedelta`.
@@ -124,7 +116,6 @@ class App:
         self.schedules = Schedules(cron.zone_of(tz))
         self.aggregators = Aggregators()
         self.limits = Limits()
-        self.has_workflows = False
         self.services: list[Callable[[Any], Any]] = []
         """Subclasses of `soloq.worker.service.Service`. Each worker runs one instance of each."""
         self.call_scopes: list[scopes.CallScope] = []
@@ -133,7 +124,7 @@ class App:
     @cached_property
     def inspector(self) -> Inspector:
         """An `Inspector` that shares this app's connections and settings."""
-        from soloq.inspector import Inspector
+        from soloq.inspector.inspector import Inspector
 
         return Inspector.on(self.client)
 
@@ -182,101 +173,8 @@ class App:
             limit: A `Limit`, or several, on how many of these tasks run at once or how often they start.
             **options: `TaskOptions` for every call. They override the app's `defaults`.
         """
-        register = self._registrar(name, aliases, retry_delay, retry_on, limit, options, is_workflow=False)
+        register = self._registrar("@app.task", name, aliases, retry_delay, retry_on, options, limit=limit)
         return register if function is None else register(function)
-
-    @overload
-    def workflow(
-        self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> TaskFunction[P, R, Coroutine[Any, Any, R]]: ...
-    @overload
-    def workflow(
-        self,
-        /,
-        *,
-        name: str | None = None,
-        aliases: str | Sequence[str] = (),
-        retry_delay: RetryDelay | None = None,
-        retry_on: RetryOn | None = None,
-        **options: Unpack[TaskOptions],
-    ) -> WorkflowDecorator: ...
-    def workflow(
-        self,
-        function: Callable[..., Any] | None = None,
-        /,
-        *,
-        name: str | None = None,
-        aliases: str | Sequence[str] = (),
-        retry_delay: RetryDelay | None = None,
-        retry_on: RetryOn | None = None,
-        **options: Unpack[TaskOptions],
-    ) -> Any:
-        """Make an `async def` function a workflow: a task whose body awaits other tasks.
-
-        Args:
-            function: The body. It is replayed whenever the run wakes, so it must do no I/O.
-            name: Its task type. By default `module.function`.
-            aliases: Its earlier names, oldest first.
-            retry_delay: As for a task, if it has a `max_retry`.
-            retry_on: As for a task, if it has a `max_retry`.
-            **options: As for a task. `deadline` bounds a whole run, and `timeout` one replay. Without a
-                `max_retry` of its own, an uncaught error archives the run at once.
-        """
-        register = self._registrar(name, aliases, retry_delay, retry_on, None, options, is_workflow=True)
-        return register if function is None else register(function)
-
-    def _registrar(
-        self,
-        name: str | None,
-        aliases: str | Sequence[str],
-        retry_delay: RetryDelay | None,
-        retry_on: RetryOn | None,
-        limit: Limit | Sequence[Limit] | None,
-        options: TaskOptions,
-        *,
-        is_workflow: bool,
-    ) -> Callable[[Callable[..., Any]], Any]:
-        decorator = "@app.workflow" if is_workflow else "@app.task"
-        merged = self.defaults.updated({"max_retry": None, **options} if is_workflow else options)
-        retry_delay = routes.checked_retry_delay(retry_delay)
-        is_retried = routes.checked_retry_on(retry_on)
-        earlier = [aliases] if isinstance(aliases, str) else aliases
-
-        def register(function: Callable[..., Any]) -> Any:
-            routes.check_runnable(function, f"{decorator} (which takes its name as name=)")
-            if is_workflow and not routes.is_async(function):
-                raise UsageError("@app.workflow goes on an `async def` function, whose body awaits its steps")
-            given = default_name(function) if name is None else name
-            types = [validation.visible_name("a task's name", each) for each in (given, *earlier)]
-            for type in types:
-                if "*" in type:
-                    raise UsageError(f"task name {type!r} contains a '*': for a prefix, use @app.handler")
-            definition = Definition(self.client, types[0], function, types[1:])
-            task_function: TaskFunction[..., Any, Any] = TaskFunction(definition, merged, function)
-            definition.is_workflow = is_workflow
-            self.has_workflows |= is_workflow
-            is_async = routes.is_async(function)
-            applied = None
-            if limit is not None:
-                checked = self.limits.add(limit, types[0], definition.parameters)
-                applied = AppliedLimits(checked, definition.read_arguments)
-
-            def route() -> Route:
-                call: Callable[[Any], Any]
-                call, write_result = definition.arguments.reader.call, definition.results.write
-                if is_workflow:
-                    call = workflows.route_call(
-                        self.client, call, retries=options.get("max_retry") is not None
-                    )
-                return Route(
-                    call, is_async, True, merged.queue, retry_delay, applied, write_result, is_retried
-                )
-
-            for type in types:
-                self.routes.add(type, route)
-            return task_function
-
-        return register
 
     def handler(
         self,
@@ -363,113 +261,6 @@ class App:
     def on_archive(self, hook: F) -> F:
         """Call `hook(task, error)` once a worker has archived a task: after crashes and bad payloads too."""
         return self._add_hook(self.archive_hooks, hook, "@app.on_archive", "task", "error")
-
-    def schedule(
-        self,
-        spec: str | timedelta,
-        task: Task | Enqueuer[..., Any],
-        *,
-        name: str | None = None,
-        tz: str | tzinfo | None = None,
-        grace: Duration | None = None,
-    ) -> Schedule:
-        """Enqueue a task periodically: once for each tick, however many workers run.
-
-        Args:
-            spec: Five cron fields, a shorthand such as "@daily", "@every 90s", or a timedelta.
-            task: A `Task`, or a task function that needs no arguments.
-            name: The name under which its last tick and history are stored. See `Schedule` for the default.
-            tz: The time zone of a cron spec. By default, the app's.
-            grace: How late a tick may still be enqueued. By default, until the next tick is due.
-        """
-        schedule = Schedule(spec, task, name=name, tz=tz, grace=grace)
-        self.client.check(schedule.task)
-        return self.schedules.add(schedule)
-
-    def unschedule(self, schedule: Schedule | str) -> None:
-        """Stop running a schedule in this process. Pass the `Schedule` or its name."""
-        self.schedules.remove(schedule.name if isinstance(schedule, Schedule) else schedule)
-
-    @overload
-    def schedule_provider(self, function: F, /) -> F: ...
-    @overload
-    def schedule_provider(self, /, *, every: Duration = 180) -> Callable[[F], F]: ...
-    def schedule_provider(self, function: F | None = None, /, *, every: Duration = 180) -> Any:
-        """Register a function that returns or yields schedules, for example from a database.
-
-        Args:
-            function: The function, when the decorator is used without parentheses.
-            every: How often workers call it again to pick up changes.
-        """
-        seconds = validation.seconds("every", every, positive=True)
-
-        def register(function: F) -> F:
-            routes.check_takes(function, "@app.schedule_provider (which takes its period as every=)")
-            self.schedules.providers.append(Provider(function, seconds))
-            return function
-
-        return register if function is None else register(function)
-
-    def before_tick(self, hook: F) -> F:
-        """Call `hook(schedule, task, tick)` before a tick's enqueue. It may return a Task to use instead."""
-        return self._add_hook(
-            self.schedules.before_hooks, hook, "@app.before_tick", "schedule", "task", "tick"
-        )
-
-    def after_tick(self, hook: F) -> F:
-        """Call `hook(schedule, handle, error)` after a tick's enqueue. One of the last two is None."""
-        hooks = self.schedules.after_hooks
-        return self._add_hook(hooks, hook, "@app.after_tick", "schedule", "handle", "error")
-
-    @overload
-    def aggregator(self, function: F, /) -> F: ...
-    @overload
-    def aggregator(
-        self,
-        group: str = "*",
-        /,
-        *,
-        queue: str | None = None,
-        grace_period: Duration = 60,
-        max_delay: Duration | None = None,
-        max_size: int = MAX_BATCH,
-    ) -> Callable[[F], F]: ...
-    def aggregator(
-        self,
-        group: Any = "*",
-        /,
-        *,
-        queue: str | None = None,
-        grace_period: Duration = 60,
-        max_delay: Duration | None = None,
-        max_size: int = MAX_BATCH,
-    ) -> Any:
-        """Register `function(group, tasks)`, which combines the tasks of a group into one `Task`.
-
-        Args:
-            group: The group's name, or a prefix such as "user:*". By default, every group.
-            queue: Only the groups of this queue. By default, those of every queue that the worker serves.
-            grace_period: Aggregate a group once no task has joined it for this long.
-            max_delay: Aggregate a group once its oldest task has waited this long. By default, there is no
-                limit.
-            max_size: Aggregate a group once it has this many tasks. A batch is never larger.
-        """
-
-        def register(function: F) -> F:
-            routes.check_runnable(function, "@app.aggregator")
-            routes.check_takes(function, "@app.aggregator", "group", "tasks")
-            pattern = "*" if callable(group) else group
-            self.aggregators.add(function, pattern, queue, grace_period, max_delay, max_size)
-            return function
-
-        return register(group) if callable(group) else register
-
-    @staticmethod
-    def _add_hook(hooks: list[Any], hook: F, decorator: str, *parameters: str) -> F:
-        routes.check_runnable(hook, decorator)
-        routes.check_takes(hook, decorator, *parameters)
-        hooks.append(hook)
-        return hook
 
     def queues(self) -> list[str]:
         """The names of the queues that the app's tasks, handlers and aggregators use."""

@@ -18,7 +18,7 @@ from soloq.client.client import Client
 from soloq.client.handle import TaskHandle
 from soloq.client.prepare import REPLAY
 from soloq.errors import UsageError
-from soloq.features.workflows.declaration import Step
+from soloq.features.workflows.step import Step
 from soloq.info import Outcome
 from soloq.model import celery_names, validation
 from soloq.model.options import Options, TaskOptions

@@ -25,6 +25,14 @@ def raw_result(value: Any) -> bytes:
 
 
 @dataclass(frozen=True, slots=True)
+class WorkflowRoute:
+    """Marks a route whose `call` makes a workflow's body. A worker's service drives that body."""
+
+    retries: bool
+    """Whether the workflow has a `max_retry` of its own."""
+
+
+@dataclass(frozen=True, slots=True)
 class Route:
     call: Callable[[Any], Any]
     """Takes the Task, and for an async route returns an awaitable."""
@@ -36,6 +44,7 @@ class Route:
     limits: AppliedLimits | None = None
     write_result: Callable[[Any], bytes] = raw_result
     retry_on: Callable[[BaseException], bool] | None = None
+    workflow: WorkflowRoute | None = None
 
 
 def is_async(function: Callable[..., Any]) -> bool:

@@ -16,7 +16,7 @@ from soloq.model.validation import brief
 from soloq.presentation import display
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
 
 _DEFAULT = "default"
 

@@ -9,11 +9,11 @@ import click
 from soloq.cli import output
 from soloq.cli.common import Exit, Failure
 from soloq.cli.frame import AliasedGroup, inspecting, page_option, size_option
+from soloq.features.schedules.presentation import last_skip, schedule_status
 from soloq.presentation import display
-from soloq.presentation.schedules import last_skip, schedule_status
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
 
 _WHOLE_HISTORY = 10_000
 

@@ -9,7 +9,7 @@ import click
 from soloq.cli.common import Exit, Failure, url_option
 from soloq.cli.extras import needing_extra
 from soloq.cli.parsing import DURATION
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 
 
 @click.command()

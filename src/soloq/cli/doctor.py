@@ -12,7 +12,7 @@ from soloq.cli.frame import inspecting, queues_option
 from soloq.presentation import display
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
     from soloq.snapshots import Diagnosis
 
 _COLOURS = {"error": "red", "warning": "yellow", "advice": "cyan", "repaired": "green"}

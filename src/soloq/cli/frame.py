@@ -45,7 +45,7 @@ def inspecting(command: Callable[..., None]) -> Callable[..., None]:
     @json_option
     @functools.wraps(command)
     def with_inspector(url: str | None, **options: Any) -> None:
-        from soloq.inspector import Inspector
+        from soloq.inspector.inspector import Inspector
 
         with Inspector(url) as inspector:
             command(inspector, **options)
@@ -54,7 +54,7 @@ def inspecting(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def complete_queue(ctx: click.Context, _: click.Parameter, start: str) -> list[CompletionItem]:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
 
     try:
         with Inspector(given_url(ctx), redis_timeout=_COMPLETION_TIMEOUT) as inspector:

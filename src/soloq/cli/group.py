@@ -10,7 +10,7 @@ from soloq.cli import output
 from soloq.cli.frame import AliasedGroup, inspecting, queue_option
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
 
 
 @click.group(cls=AliasedGroup)

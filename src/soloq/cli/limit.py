@@ -9,11 +9,11 @@ import click
 from soloq.cli import output
 from soloq.cli.frame import AliasedGroup, inspecting
 from soloq.cli.parsing import Parsed, duration
-from soloq.presentation.limits import concurrency_use, limit_status, rate_use
+from soloq.features.limits.presentation import concurrency_use, limit_status, rate_use
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
-    from soloq.snapshots import LimitInfo, LimitValueInfo
+    from soloq.features.limits.values import LimitInfo, LimitValueInfo
+    from soloq.inspector.inspector import Inspector
 
 _COLUMNS = ["running", "rate", "waiting", "status"]
 _name = click.argument("name")
@@ -25,7 +25,7 @@ def _cells(row: LimitInfo | LimitValueInfo, per: float) -> list[object]:
 
 
 def _typed(value: str | None) -> object:
-    from soloq.inspector.limits import TypedValue
+    from soloq.features.limits.inspector import TypedValue
 
     return ... if value is None else TypedValue(value)
 

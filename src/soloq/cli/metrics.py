@@ -22,7 +22,7 @@ def metrics(url: str | None, host: str, port: int, target: str | None) -> None:
     with needing_extra("metrics"):
         from prometheus_client import CollectorRegistry, start_http_server
 
-        from soloq.inspector import Inspector
+        from soloq.inspector.inspector import Inspector
         from soloq.metrics.collectors import QueueCollector
 
     inspector, registry = Inspector(url), CollectorRegistry()

@@ -16,7 +16,7 @@ from soloq.info import TaskState
 from soloq.presentation import blockers, display
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
 
 
 @click.group(cls=AliasedGroup, commands=[archive_limits])

@@ -12,7 +12,7 @@ from soloq.errors import UsageError
 from soloq.presentation import servers as words
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
 
 
 @click.group(cls=AliasedGroup)

@@ -12,7 +12,7 @@ from soloq.info import TaskState
 from soloq.presentation import blockers, display
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
     from soloq.snapshots import QueueInfo
 
 NO_QUEUES = "There are no queues yet. A queue appears with its first task."

@@ -15,13 +15,13 @@ from soloq.cli.frame import AliasedGroup, inspecting
 from soloq.cli.parsing import DURATION, TIME
 from soloq.cli.task_enqueue import enqueue
 from soloq.cli.task_search import STATE, Command, errors, list_tasks, print_hints, state_options
+from soloq.features.workflows import presentation as runs
 from soloq.model.task_filter import TaskFilter
 from soloq.presentation import actions as words
-from soloq.presentation import runs
 from soloq.snapshots import BulkResult
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
     from soloq.store.inspection.actions import Action
 
 _ERRORS_SHOWN = 5
@@ -177,7 +177,7 @@ def _question(
     inspector: Inspector, action: Action, queue: str, state: str | None, group: str | None, where: TaskFilter
 ) -> str | None:
     """What to ask first, if the action deletes tasks."""
-    from soloq.inspector import STATES_BY_TAG, STATES_FOR
+    from soloq.store.inspection.actions import STATES_BY_TAG, STATES_FOR
 
     if action == "run" or state not in (None, *STATES_FOR[action]):
         return None

@@ -17,7 +17,7 @@ from soloq.model.task_filter import FILTER_FIELDS, TaskFilter
 from soloq.presentation import display
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
 
 Command = Callable[..., None]
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from soloq.cli import output
+from soloq.features.workflows import presentation as runs
 from soloq.info import Progress, TaskInfo, TaskState
-from soloq.presentation import display, runs
+from soloq.presentation import display
 from soloq.snapshots import Blocker
 
 

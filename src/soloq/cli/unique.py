@@ -28,7 +28,7 @@ from soloq.presentation import actions as words
 from soloq.presentation import display
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
     from soloq.snapshots import KeyInfo, KeyKind
 
 _KINDS: tuple[KeyKind, ...] = ("held", "cooling", "timed")

@@ -10,13 +10,14 @@ from soloq.cli import frame, output
 from soloq.cli.common import Exit, Failure
 from soloq.cli.frame import AliasedGroup, inspecting
 from soloq.cli.task import locate_one, naming_tasks
-from soloq.presentation import display, runs
+from soloq.features.workflows import presentation as runs
+from soloq.presentation import display
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from soloq.inspector import Inspector
-    from soloq.model.timeline import Stage, StepInfo
+    from soloq.features.workflows.timeline import Stage, StepInfo
+    from soloq.inspector.inspector import Inspector
     from soloq.snapshots import Page
 
 _LARGEST_PAGE = 10_000

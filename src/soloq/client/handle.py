@@ -10,14 +10,15 @@ from typing import Any, Generic, TypeVar, cast
 
 from soloq.client.lookout import Lookout
 from soloq.errors import ResultTimeoutError, TaskFailedError, TaskNotFoundError, UsageError
+from soloq.features.workflows import runs
+from soloq.features.workflows.timeline import StepInfo
 from soloq.info import Outcome, TaskInfo, TaskState
 from soloq.model import celery_names, validation
 from soloq.model.task import Origin
-from soloq.model.timeline import StepInfo
 from soloq.model.validation import Duration
 from soloq.store.connection.combiner import Wakeup
 from soloq.store.connection.operation import Operation
-from soloq.store.operations import runs, tasks
+from soloq.store.operations import tasks
 from soloq.store.store import Store
 
 R = TypeVar("R", covariant=True)
@@ -104,7 +105,7 @@ class TaskHandle(Generic[R]):
 
     def _steps(self) -> Operation[list[StepInfo]]:
         # A producer that never looks at steps need not load the inspector's code.
-        from soloq.store.inspection.runs import steps
+        from soloq.features.workflows.inspection import steps
 
         return (yield from steps(self._store, self.queue, self.id)).items
 

@@ -8,7 +8,7 @@ from textual.app import App
 from textual.binding import Binding, BindingType
 
 from soloq.dash.queues import QueuesScreen
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 
 
 class Dash(App[None]):

@@ -11,7 +11,7 @@ from textual.widgets import Input, Static
 from soloq.dash.screen import BACK, COLOURS, LiveScreen, Table, cell
 from soloq.dash.tasks import TaskScreen
 from soloq.info import TaskInfo
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.presentation import display
 from soloq.snapshots import KeyInfo
 

@@ -13,7 +13,7 @@ from textual.widgets import Sparkline, Static
 from soloq.dash.find import FindScreen
 from soloq.dash.screen import COLOURS, LiveScreen, Table, cell, figure
 from soloq.dash.tasks import TasksScreen
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.presentation import blockers, display
 from soloq.presentation.recorder import SPANS, Recorder
 from soloq.snapshots import QueueInfo

@@ -7,8 +7,8 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from soloq.dash.screen import COLOURS, cell
-from soloq.model.timeline import Timeline
-from soloq.presentation import runs
+from soloq.features.workflows import presentation as runs
+from soloq.features.workflows.timeline import Timeline
 
 
 def timeline(run: Timeline) -> list[RenderableType]:

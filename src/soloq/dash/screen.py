@@ -14,7 +14,7 @@ from textual.screen import Screen
 from textual.widgets import DataTable, Footer, Static
 
 from soloq.errors import SoloqError, StoreError
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.presentation import display
 
 COLOURS = {

@@ -19,14 +19,14 @@ from textual.widgets import Input, Static
 from soloq import presentation
 from soloq.dash import runs
 from soloq.dash.screen import BACK, COLOURS, LiveScreen, Table, cell, figure
+from soloq.features.workflows.presentation import run_ids
 from soloq.info import TaskInfo, TaskState, WaitReason
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.inspector.live_search import MATCHES_KEPT, LiveSearch
 from soloq.inspector.search import FAILED_STATES
 from soloq.model.task_filter import ALL_TASKS, FILTER_FIELDS, TaskFilter
 from soloq.presentation import blockers, display
 from soloq.presentation.actions import conditions
-from soloq.presentation.runs import run_ids
 from soloq.snapshots import ErrorGroup, QueueInfo
 from soloq.store.inspection.search import TaskSearch
 

@@ -1,4 +1,4 @@
-"""The inspector's methods for workers, schedules and Redis itself."""
+"""The inspector's methods for workers and for Redis itself."""
 
 from collections.abc import Iterable
 
@@ -9,21 +9,11 @@ from soloq.inspector.operation import operation
 from soloq.inspector.scoped import Scoped
 from soloq.model import validation
 from soloq.presentation import blockers
-from soloq.snapshots import (
-    Blocker,
-    Diagnosis,
-    OnProgress,
-    Page,
-    QueueInfo,
-    QueueLocation,
-    ScheduleEntry,
-    ScheduleEvent,
-    ServerInfo,
-)
+from soloq.snapshots import Blocker, Diagnosis, OnProgress, QueueInfo, QueueLocation, ServerInfo
 from soloq.store.connection import server_checks
 from soloq.store.connection.operation import Operation
-from soloq.store.inspection import doctor, processes, queues, schedules
-from soloq.store.operations import heartbeat, shards
+from soloq.store.inspection import doctor, processes, queues
+from soloq.store.operations import heartbeat
 
 
 class FleetMethods(Scoped):
@@ -74,43 +64,6 @@ class FleetMethods(Scoped):
         if isinstance(subject, TaskInfo):
             return blockers.of_task(subject, info, (yield from self.servers_of.operation(info)))
         return blockers.of_queue(info)
-
-    @operation
-    def schedules(self, *, partial: bool = False) -> Operation[list[ScheduleEntry]]:
-        """All schedules, with their last and skipped ticks. soloq's stay listed when no process runs them.
-
-        With `partial`, what is on a Cluster shard that is down is left out, instead of raising.
-        """
-        up = (yield from shards.probe(self.store)) if partial else shards.ASSUMED_UP
-        return (yield from schedules.entries(self.store, up))
-
-    @operation
-    def schedule(self, entry_id: str) -> Operation[ScheduleEntry | None]:
-        """The one of `schedules` that has this id, or None."""
-        return schedules.entry(self.store, checks.name("entry_id", entry_id))
-
-    @operation
-    def forget_schedule(self, entry_id: str) -> Operation[bool]:
-        """Stop listing a schedule whose app is gone. Returns False if it was not listed.
-
-        This does not stop a schedule: a process that runs it lists it again.
-        """
-        return schedules.forget(self.store, checks.name("entry_id", entry_id))
-
-    @operation
-    def schedule_history(
-        self, entry_id: str, *, page: int = 1, size: int = 30, cursor: int | None = None
-    ) -> Operation[Page[ScheduleEvent]]:
-        """List one page of the tasks that a schedule has enqueued, newest first.
-
-        Args:
-            entry_id: The schedule's `ScheduleEntry.id`.
-            page: The page's number, from 1.
-            size: The most events on a page.
-            cursor: The previous page's `next_cursor`, in place of `page`.
-        """
-        start = checks.page_start(page, size, cursor)
-        return schedules.history(self.store, checks.name("entry_id", entry_id), start, size)
 
     @operation
     def redis_info(self) -> Operation[dict[str, dict[str, str]]]:

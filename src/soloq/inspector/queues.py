@@ -6,7 +6,7 @@ from soloq.inspector import checks
 from soloq.inspector.operation import operation
 from soloq.inspector.scoped import Scoped
 from soloq.model import validation
-from soloq.snapshots import DailyStats, DedupCount, GroupInfo, OnProgress, Overview, QueueInfo
+from soloq.snapshots import DailyStats, DedupCount, OnProgress, Overview, QueueInfo
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import queues, removal
 
@@ -57,18 +57,6 @@ class QueueMethods(Scoped):
         """Like `history`, for the queues in `names` or for all, by queue name."""
         validation.count("days", days, least=1, most=_DAYS_KEPT)
         return (yield from queues.history(self.store, (yield from self._chosen(names)), days))
-
-    @operation
-    def groups(self, queue: str, *, limit: int | None = None) -> Operation[list[GroupInfo]]:
-        """List the groups in which tasks wait to be aggregated, sorted by name.
-
-        Args:
-            queue: The queue's name.
-            limit: Read only this many groups, which need not be the first by name. By default, all.
-        """
-        if limit is not None:
-            validation.count("limit", limit, least=1)
-        return (yield from queues.groups(self.store, (yield from self._known(queue)), limit=limit))
 
     @operation
     def deduplicated(self, names: Iterable[str] | None = None) -> Operation[list[DedupCount]]:

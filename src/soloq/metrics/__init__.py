@@ -10,7 +10,7 @@ from soloq.errors import UsageError
 from soloq.metrics.timings import Snapshot, Timings, merge
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
     from soloq.metrics.collectors import QueueCollector, TimingsCollector
 
 __all__ = ["CONTENT_TYPE", "QueueCollector", "Snapshot", "Timings", "TimingsCollector", "merge", "render"]

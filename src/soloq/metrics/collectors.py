@@ -13,12 +13,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from soloq.errors import StoreError
+from soloq.features.limits.values import LimitInfo
+from soloq.features.schedules.values import ScheduleEntry
 from soloq.metrics.timings import BOUNDS, MOST_SERIES, OTHER, WAIT, Snapshot
-from soloq.snapshots import Backlog, DedupCount, LimitInfo, Overview, QueueInfo, ScheduleEntry
+from soloq.snapshots import Backlog, DedupCount, Overview, QueueInfo
 from soloq.store.operations.fail_fast import fail_fast
 
 if TYPE_CHECKING:
-    from soloq.inspector import Inspector
+    from soloq.inspector.inspector import Inspector
 
 log = logging.getLogger("soloq.metrics")
 

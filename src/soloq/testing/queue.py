@@ -21,7 +21,7 @@ from soloq.app.targets import type_of
 from soloq.errors import UsageError
 from soloq.features.schedules.service import ScheduleService
 from soloq.info import TaskInfo, TaskState
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.model import encoding, validation
 from soloq.model.task import Task
 from soloq.model.validation import Duration

@@ -11,10 +11,10 @@ from starlette.responses import Response
 
 from soloq.errors import KeyChangedError, SoloqError, StoreError, UsageError
 from soloq.info import TaskState
-from soloq.inspector import STATES_BY_TAG
 from soloq.presentation import actions as words
 from soloq.presentation import display, servers
 from soloq.snapshots import BulkResult
+from soloq.store.inspection.actions import STATES_BY_TAG
 from soloq.store.inspection.search import TaskSearch
 from soloq.web.request import DashboardRequest, Notice
 

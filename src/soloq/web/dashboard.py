@@ -18,7 +18,7 @@ from starlette.types import Message, Receive, Scope, Send
 from soloq.app.app import App
 from soloq.client.client import Client
 from soloq.errors import SoloqError, StoreError, UsageError
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.model import validation
 from soloq.presentation import display
 from soloq.web import actions, api, fleet, guard, keys, limits, queues, runs, tasks

@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from soloq.presentation.schedules import last_skip, schedule_status
+from soloq.features.schedules.presentation import last_skip, schedule_status
 from soloq.store.inspection import processes
 from soloq.store.operations.shards import discover_queues
 from soloq.web.request import DashboardRequest

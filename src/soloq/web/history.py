@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import date
 from functools import lru_cache
 
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.snapshots import QueueInfo
 from soloq.web import charts
 

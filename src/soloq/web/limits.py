@@ -9,12 +9,12 @@ from typing import Any
 from starlette.responses import Response
 
 from soloq.errors import UsageError
-from soloq.inspector.limits import TypedValue
+from soloq.features.limits.inspection import StoredValue
+from soloq.features.limits.inspector import TypedValue
+from soloq.features.limits.presentation import concurrency_use, limit_status, rate_use
+from soloq.features.limits.values import LimitInfo
 from soloq.model import validation
 from soloq.presentation import actions as words
-from soloq.presentation.limits import concurrency_use, limit_status, rate_use
-from soloq.snapshots import LimitInfo
-from soloq.store.inspection.limits import StoredValue
 from soloq.web.actions import carry_out
 from soloq.web.request import DashboardRequest, Notice
 

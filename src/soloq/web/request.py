@@ -17,7 +17,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 
 from soloq.errors import UsageError
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from soloq.model import validation
 from soloq.model.task_filter import FILTER_FIELDS, TaskFilter
 from soloq.presentation import actions as words

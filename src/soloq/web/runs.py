@@ -9,8 +9,9 @@ from typing import Any
 from starlette.responses import Response
 
 from soloq.errors import TaskNotFoundError, UsageError
-from soloq.model.timeline import Stage, StepInfo, Timeline
-from soloq.presentation import display, runs
+from soloq.features.workflows import presentation as runs
+from soloq.features.workflows.timeline import Stage, StepInfo, Timeline
+from soloq.presentation import display
 from soloq.presentation.actions import quoted
 from soloq.snapshots import Page
 from soloq.web import actions

@@ -6,12 +6,14 @@ from starlette.responses import RedirectResponse, Response
 
 from soloq import presentation
 from soloq.errors import TaskNotFoundError, UsageError
+from soloq.features.groups.values import GroupInfo
+from soloq.features.workflows import presentation as runs
 from soloq.info import TaskInfo, TaskState, WaitReason
-from soloq.inspector import STATES_FOR
 from soloq.inspector.live_search import MATCHES_KEPT
 from soloq.inspector.search import FAILED_STATES
-from soloq.presentation import display, runs
-from soloq.snapshots import ErrorGroup, GroupInfo
+from soloq.presentation import display
+from soloq.snapshots import ErrorGroup
+from soloq.store.inspection.actions import STATES_FOR
 from soloq.store.inspection.listing import MOST_FOUND
 from soloq.store.inspection.search import TaskSearch
 from soloq.web import queues

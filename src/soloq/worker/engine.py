@@ -11,8 +11,6 @@ from time import monotonic
 from typing import Any
 
 from soloq.app.app import App
-from soloq.app.middleware import AsyncMiddleware
-from soloq.app.routes import Route
 from soloq.errors import StoreError
 from soloq.store.connection.spinning import WORKER_SPIN
 from soloq.store.operations.heartbeat import Order
@@ -121,7 +119,7 @@ class Engine:
             self._work,
             self._threads,
             self._hooks,
-            self._gates,
+            self._features,
             self._observe if self._observers else self.exchanger.finish,
             enforces_timeouts=not config.in_test_kit,
         )
@@ -290,9 +288,6 @@ class Engine:
         exchanger = self.exchanger
         nothing_to_lose = not exchanger.held and self.health.error is not None
         return (exchanger.is_idle or nothing_to_lose) and not self.hooks_running
-
-    def _gates(self, route: Route) -> list[AsyncMiddleware]:
-        return [gate for service in self._features for gate in service.gates(route)]
 
     def _observe(self, attempt: Attempt) -> None:
         self.exchanger.finish(attempt)

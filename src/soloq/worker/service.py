@@ -64,6 +64,10 @@ class Service:
         """Do the work that is due now. A burst worker and the test kit call this before they return."""
         return None
 
+    def adapt(self, route: Route) -> Route:
+        """Return the route that this worker runs in place of `route`. It is asked once for each task type."""
+        return route
+
     def gates(self, route: Route) -> Sequence[AsyncMiddleware]:
         """Middleware that goes outside the app's own. It is asked for once for each task type.
 

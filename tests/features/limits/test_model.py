@@ -7,9 +7,9 @@ from itertools import count
 import pytest
 
 from soloq import Limit
+from soloq.features.limits import inspection as registry
 from soloq.features.limits import store as limits
 from soloq.features.limits.store import PermitRequest, TaskTerms
-from soloq.store.inspection import limits as registry
 
 LIMIT = Limit("model", concurrent=3, rate=12, per=1000, cost=1)
 

@@ -3,8 +3,10 @@
 import pytest
 
 from soloq import StoreUnavailableError, flow
+from soloq.features.workflows import jobs as run_jobs
+from soloq.features.workflows import step_delivery
 from soloq.features.workflows import store as steps
-from soloq.store.operations import carrying, leases, run_jobs, tasks
+from soloq.store.operations import leases, tasks
 from tests.support.workers import Hand, burst
 
 
@@ -104,13 +106,13 @@ def test_a_worker_that_was_frozen_does_not_start_steps_again_that_have_ended_sin
 
 @pytest.mark.parametrize("where", ["other"])
 def test_a_second_delivery_changes_nothing(app, fan_out, drain, monkeypatch):
-    real = carrying.deliver
+    real = step_delivery.deliver
 
     def twice(store, queue, outcomes):
         for outcome in outcomes:
             yield from real(store, queue, [outcome, outcome])
 
-    monkeypatch.setattr(carrying, "deliver", twice)
+    monkeypatch.setattr(step_delivery, "deliver", twice)
     handle = fan_out.enqueue(4)
     assert (drain(), handle.result(0)) == (6, 6)
 

@@ -33,7 +33,7 @@ from soloq.contrib.django.project import app_for, backend_of, making_app, option
 from soloq.contrib.django.results import Record, return_value_of, stored_result, task_result
 from soloq.contrib.django.routes import DjangoRoutes
 from soloq.contrib.django.running import Runner
-from soloq.features.workflows.declaration import Step, step_of
+from soloq.features.workflows.step import Step, step_of
 from soloq.info import Outcome
 from soloq.model.options import Options
 from soloq.model.task import Task

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
+from soloq.app import routes
+from soloq.app.registry import F, Registry
 from soloq.errors import UsageError
 from soloq.model import validation
 from soloq.model.validation import Duration
@@ -66,3 +68,50 @@ class Aggregators(list[Aggregator]):
     def find(self, queue: str, group: str) -> Aggregator | None:
         """The aggregator that takes this group, if any."""
         return next((aggregator for aggregator in self if aggregator.covers(queue, group)), None)
+
+
+class DeclaresAggregators(Registry):
+    aggregators: Aggregators
+
+    @overload
+    def aggregator(self, function: F, /) -> F: ...
+    @overload
+    def aggregator(
+        self,
+        group: str = "*",
+        /,
+        *,
+        queue: str | None = None,
+        grace_period: Duration = 60,
+        max_delay: Duration | None = None,
+        max_size: int = MAX_BATCH,
+    ) -> Callable[[F], F]: ...
+    def aggregator(
+        self,
+        group: Any = "*",
+        /,
+        *,
+        queue: str | None = None,
+        grace_period: Duration = 60,
+        max_delay: Duration | None = None,
+        max_size: int = MAX_BATCH,
+    ) -> Any:
+        """Register `function(group, tasks)`, which combines the tasks of a group into one `Task`.
+
+        Args:
+            group: The group's name, or a prefix such as "user:*". By default, every group.
+            queue: Only the groups of this queue. By default, those of every queue that the worker serves.
+            grace_period: Aggregate a group once no task has joined it for this long.
+            max_delay: Aggregate a group once its oldest task has waited this long. By default, there is no
+                limit.
+            max_size: Aggregate a group once it has this many tasks. A batch is never larger.
+        """
+
+        def register(function: F) -> F:
+            routes.check_runnable(function, "@app.aggregator")
+            routes.check_takes(function, "@app.aggregator", "group", "tasks")
+            pattern = "*" if callable(group) else group
+            self.aggregators.add(function, pattern, queue, grace_period, max_delay, max_size)
+            return function
+
+        return register(group) if callable(group) else register

@@ -13,9 +13,9 @@ import msgspec
 
 from soloq.app.arguments import UnfitPayloadError
 from soloq.errors import UsageError
+from soloq.features.limits.values import HIGHEST_BUDGET, HIGHEST_RATE, digest_and_label
 from soloq.model import encoding, validation
 from soloq.model.key_function import KeyFunction
-from soloq.model.limit_values import HIGHEST_BUDGET, HIGHEST_RATE, digest_and_label
 from soloq.model.task import Task
 from soloq.model.validation import Duration
 

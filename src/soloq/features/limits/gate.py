@@ -17,8 +17,8 @@ from soloq.features.limits.dropped import LimitedType
 from soloq.features.limits.limiter import RETRY_IN_OUTAGE, Limiter
 from soloq.features.limits.standby import Ask
 from soloq.features.limits.store import GRANTED, LONGEST_FALLBACK, TOO_COSTLY, TaskTerms, permit_for
+from soloq.features.limits.values import ALL_VALUES
 from soloq.model import validation
-from soloq.model.limit_values import ALL_VALUES
 from soloq.model.task import Task
 from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.messages import deadline_of

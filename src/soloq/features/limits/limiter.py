@@ -10,7 +10,7 @@ from soloq.features.limits import store as limits
 from soloq.features.limits.declaration import Limit
 from soloq.features.limits.standby import Ask, Standby
 from soloq.features.limits.store import GRANTED, STAYS, STAYS_INVITED, GiveBack, PermitReply, PermitRequest
-from soloq.model.limit_values import parse_label
+from soloq.features.limits.values import parse_label
 from soloq.store.constants import MAX_BATCH
 from soloq.worker.background import Background
 from soloq.worker.service import ServiceContext

@@ -11,11 +11,11 @@ from soloq.app.middleware import AsyncMiddleware
 from soloq.app.routes import Route
 from soloq.errors import StoreError, StoreFullError
 from soloq.features.limits import dropped
+from soloq.features.limits import inspection as registry
 from soloq.features.limits.declaration import Limit
 from soloq.features.limits.dropped import LimitedType
 from soloq.features.limits.gate import Gate
 from soloq.features.limits.limiter import Limiter
-from soloq.store.inspection import limits as registry
 from soloq.worker.service import Service, ServiceContext
 
 log = logging.getLogger("soloq.worker")

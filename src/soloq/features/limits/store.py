@@ -11,9 +11,9 @@ import msgspec
 from msgspec import field
 
 from soloq.features.limits.declaration import Limit
+from soloq.features.limits.inspection import limit_base
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
-from soloq.store.inspection.limits import limit_base
 from soloq.store.operations.enqueue import milliseconds
 from soloq.store.script import Script
 from soloq.store.store import Store

@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 from zlib import crc32
 
 from soloq.features.schedules import cron
+from soloq.features.schedules.inspection import LISTING_BASE
 from soloq.features.schedules.store import RETENTION_MS
 from soloq.features.schedules.timetable import TrackedSchedule
 from soloq.model.durations import duration_text
@@ -20,7 +21,6 @@ from soloq.model.options import DEFAULTS, Options
 from soloq.model.unique import Unique
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
-from soloq.store.inspection.schedules import LISTING_BASE
 from soloq.store.messages import SchedulerEntry, timestamp_fields
 from soloq.store.operations.reading import now as store_time
 from soloq.store.operations.reading import read_each, text

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from soloq.errors import StoreError
-from soloq.snapshots import SkipReason
+from soloq.features.schedules.values import SkipReason
 from soloq.store.connection.operation import Command, Operation
 from soloq.store.messages import SchedulerEnqueueEvent, timestamp_fields
 from soloq.store.operations.enqueue import (

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 
+from soloq.features.workflows import runs
+from soloq.features.workflows.runs import Watch
 from soloq.store.connection.operation import Operation
-from soloq.store.operations import runs
-from soloq.store.operations.runs import Watch
 from soloq.store.store import Store
 
 log = logging.getLogger("soloq.worker")

@@ -17,19 +17,19 @@ from soloq.client.client import Client
 from soloq.client.handle import TaskHandle
 from soloq.client.prepare import checked, run_enqueue_hooks
 from soloq.errors import HandlerNotFoundError, Snooze, StoreError, UsageError
+from soloq.features.workflows import journal, runs
 from soloq.features.workflows import store as steps
-from soloq.features.workflows.declaration import Cancelled, Step
+from soloq.features.workflows.journal import Journal, Repeat, Started
 from soloq.features.workflows.replay import Replay
+from soloq.features.workflows.step import Cancelled, Step
 from soloq.features.workflows.store import RunUpdate, Wait
 from soloq.info import Outcome
 from soloq.model import tenancy
 from soloq.model.options import DEFAULTS
 from soloq.model.task import Task
-from soloq.store import journal, messages
+from soloq.store import messages
 from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.constants import MAX_BATCH, PIN
-from soloq.store.journal import Journal, Repeat, Started
-from soloq.store.operations import runs
 from soloq.store.operations.enqueue import AdmitParams, admit_params_of, prepare_task
 from soloq.worker.execution.attempt import Attempt
 

@@ -10,8 +10,19 @@ from typing import Any, NoReturn
 
 from soloq.client.prepare import REPLAY
 from soloq.errors import HandlerNotFoundError, TaskFailedError, TaskLostError, UsageError
-from soloq.features.workflows.declaration import Cancelled, Step, identity_of
-from soloq.store.journal import FAILURES, Asked, Done, Entry, Journal, Kind, Record, Started, Status, error_of
+from soloq.features.workflows.journal import (
+    FAILURES,
+    Asked,
+    Done,
+    Entry,
+    Journal,
+    Kind,
+    Record,
+    Started,
+    Status,
+    error_of,
+)
+from soloq.features.workflows.step import Cancelled, Step, identity_of
 
 MAX_STEPS = 100_000
 MAX_WAKES = 1_000

@@ -5,13 +5,17 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import msgspec
 
+from soloq.app.routes import Route
 from soloq.errors import StoreError
+from soloq.features.workflows import jobs as run_jobs
+from soloq.features.workflows import step_delivery
 from soloq.features.workflows.cycles import break_cycles
+from soloq.features.workflows.driver import Driver
 from soloq.features.workflows.replay import silence_replayed_logs
-from soloq.store.operations import carrying, run_jobs
 from soloq.store.operations.polling import poll_queues
 from soloq.worker.background import Background, wait_for_event
 from soloq.worker.service import Service, ServiceContext
@@ -41,6 +45,11 @@ class WorkflowService(Service):
         self._in_use: dict[str, set[str]] = {}
         self._tick = asyncio.Event()
         self._is_running = False
+
+    def adapt(self, route: Route) -> Route:
+        if route.workflow is None:
+            return route
+        return replace(route, call=Driver(self.context.app.client, route.call, route.workflow.retries).wake)
 
     async def start(self) -> None:
         if self.context.app.has_workflows:
@@ -137,12 +146,14 @@ class WorkflowService(Service):
         delivered: list[bytes] = []
         while True:
             collected = await store.arun(
-                carrying.collect(store, run_queue, queue, self.context.worker_id, delivered, at_once=at_once)
+                step_delivery.collect(
+                    store, run_queue, queue, self.context.worker_id, delivered, at_once=at_once
+                )
             )
             if collected.in_use and queue != run_queue:
                 self._in_use.setdefault(run_queue, set()).add(queue)
             if collected.outcomes:
-                await store.arun(carrying.deliver(store, run_queue, collected.outcomes))
+                await store.arun(step_delivery.deliver(store, run_queue, collected.outcomes))
             elif not collected.found:
                 return found_any
             delivered, found_any = collected.names, True

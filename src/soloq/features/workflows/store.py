@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from soloq.features.workflows.journal import Attached
 from soloq.store.connection.operation import Operation
-from soloq.store.journal import Attached
 from soloq.store.operations.enqueue import AdmitParams, list_queue
 from soloq.store.operations.memory import require_room
 from soloq.store.script import Script

@@ -18,6 +18,7 @@ from soloq.errors import (
     TaskStateError,
     UsageError,
 )
+from soloq.features.workflows import step_delivery
 from soloq.info import TaskState
 from soloq.model.json_call import as_json_call
 from soloq.model.options import Options
@@ -31,7 +32,7 @@ from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import given, listing
 from soloq.store.inspection.filters import filter_request
-from soloq.store.operations import archive, carrying
+from soloq.store.operations import archive
 from soloq.store.operations.enqueue import LONGEST_LABEL
 from soloq.store.operations.reading import text
 from soloq.store.script import Script
@@ -127,7 +128,7 @@ def on_ids(
     **fields: Any,
 ) -> Operation[BulkResult]:
     if action == "cancel":
-        yield from carrying.before_cancel(store, queue)
+        yield from step_delivery.before_cancel(store, queue)
     result, position, request = BulkResult(), 0, request_for(store, action, **fields)
     while position < len(ids):
         batch = ids[position : position + MAX_BATCH]
@@ -176,7 +177,7 @@ def on_state(
         running = yield from on_ids(store, queue, action, ids, progress, **fields)
         return BulkResult(running.done, stopping=running.stopping)
     if action == "cancel":
-        yield from carrying.before_cancel(store, queue)
+        yield from step_delivery.before_cancel(store, queue)
     sizes = yield from listing.sizes(store, queue, state, group, where.tag)
     result, seen, total = BulkResult(), 0, sum(sizes.values())
     common = request_for(store, action, token=secrets.token_hex(4), **fields)

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from soloq.features.groups.inspection import groups
+from soloq.features.workflows import runs
 from soloq.snapshots import Diagnosis, OnProgress
 from soloq.store import messages
 from soloq.store.connection.link import Link, raise_on_error
@@ -14,7 +16,6 @@ from soloq.store.connection.topology import Topology
 from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import LISTED_STATES, has_tasks, queues
 from soloq.store.inspection.faults import FAULTS
-from soloq.store.operations import runs
 from soloq.store.operations.enqueue import list_queue
 from soloq.store.operations.maintenance import queue_names
 from soloq.store.operations.reading import digest_of, glob_escaped, now, read_each, text
@@ -103,7 +104,7 @@ class _Examination:
             yield from self.check_each("ZSCAN", state.encode(), "member", state=state.value)
         yield from self.check_each("ZSCAN", b"archived:older", "member", state="archived")
         yield from self.check_each("ZSCAN", b"lease", "lease")
-        for group in (yield from queues.groups(self.store, self.queue)):
+        for group in (yield from groups(self.store, self.queue)):
             members = f"g:{group.group}".encode()
             yield from self.check_each("ZSCAN", members, "member", state="aggregating", group=group.group)
         yield from self.check_each("SSCAN", b"groups", "listed_group")

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from soloq.errors import KeyChangedError, TaskStateError
+from soloq.features.workflows import step_delivery
 from soloq.snapshots import KeyInfo, KeyKind, Page
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import SCAN_COUNT, given, scan_keys
 from soloq.store.inspection.actions import request_for
 from soloq.store.messages import as_datetime
-from soloq.store.operations import carrying
 from soloq.store.operations.reading import STORED_STATES, glob_escaped, read_each, text
 from soloq.store.script import Script
 from soloq.store.store import Store
@@ -131,7 +131,7 @@ def _act(store: Store, queue: str, request: dict[str, Any]) -> Operation[list[An
 
 def cancel(store: Store, queue: str, name: str, version: str | None = None) -> Operation[int]:
     """Cancel the tasks of the key's line, and then its holder. Returns how many."""
-    yield from carrying.before_cancel(store, queue)
+    yield from step_delivery.before_cancel(store, queue)
     cancelled, left = 0, None
     while left != 0:
         request = request_for(store, "cancel", name=name, left=left, version=version)

@@ -7,6 +7,7 @@ from itertools import product
 from math import ceil
 from typing import Any
 
+from soloq.features.groups.inspection import groups
 from soloq.info import TaskInfo, TaskState
 from soloq.model.task_filter import TaskFilter
 from soloq.snapshots import Page
@@ -72,7 +73,7 @@ def sizes(
         index = store.queue_key(queue, "tags")
         return {group: (yield from store.command("ZLEXCOUNT", index, f"[{tag}\n", f"({tag}\v"))}
     if state is TaskState.AGGREGATING and group is None:
-        return {each.group: each.size for each in (yield from queues.groups(store, queue))}
+        return {each.group: each.size for each in (yield from groups(store, queue))}
     if state in (TaskState.PENDING, TaskState.SCHEDULED, TaskState.ARCHIVED):
         # None of these is all of one list or set.
         return {None: getattr((yield from queues.stats(store, [queue], memory=False))[0], state)}

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from itertools import islice
 from typing import Any
 
 from soloq.errors import StoreFullError
-from soloq.snapshots import Backlog, DailyStats, DedupCount, GroupInfo, Overview, QueueInfo
+from soloq.features.groups.inspection import groups
+from soloq.snapshots import Backlog, DailyStats, DedupCount, Overview, QueueInfo
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import LISTED_STATES, number, processes
 from soloq.store.operations.enqueue import list_queue
@@ -21,7 +21,7 @@ from soloq.store.script import Script
 from soloq.store.store import Store
 
 _STATS = Script("inspect/stats", writes=False)
-_GROUPS = Script("inspect/groups", writes=False)
+
 _PAUSE = Script("inspect/pause", replicated=True)
 # Redis may serve a whole pipeline before any other client.
 _QUEUES_AT_ONCE = 100
@@ -120,17 +120,6 @@ def history(store: Store, queues: Sequence[str], days: int) -> Operation[dict[st
         ]
         for queue, row in zip(queues, rows, strict=True)
     }
-
-
-def groups(store: Store, queue: str, *, limit: int | None = None) -> Operation[list[GroupInfo]]:
-    """A queue's groups by name. With `limit`, only that many, in whatever order Redis finds them first."""
-    sizes: dict[bytes, int] = {}
-    cursor = None
-    while cursor != b"0" and (limit is None or len(sizes) < limit):
-        request = {"cursor": text(cursor or b"0")}
-        cursor, page = yield from store.call(_GROUPS, store.queue_key(queue), request)
-        sizes.update(page)
-    return [GroupInfo(text(group), size) for group, size in sorted(islice(sizes.items(), limit))]
 
 
 def deduplicated(store: Store, queues: Sequence[str]) -> Operation[list[DedupCount]]:

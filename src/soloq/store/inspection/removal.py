@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from soloq.errors import QueueNotEmptyError
+from soloq.features.workflows import jobs as run_jobs
 from soloq.info import TaskState
 from soloq.snapshots import OnProgress
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import actions, has_tasks, queues, scan_keys
-from soloq.store.operations import run_jobs
 from soloq.store.operations.enqueue import list_queue
 from soloq.store.script import Script
 from soloq.store.store import Store

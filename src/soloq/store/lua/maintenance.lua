@@ -18,8 +18,7 @@ function jobs.start_round()
 end
 
 function jobs.completed()
-  -- Go can complete a step with its pin after the last workflow has stopped watching it.
-  if call('ZCOUNT', Q .. 'completed', constants.PIN, '+inf') > 0 then require('workflows/collect').completed() end
+  require('workflows/hooks').collect_completed()
   local due = call('ZRANGEBYSCORE', Q .. 'completed', '-inf', int_string(now_s), 'LIMIT', 0, MAX_BATCH)
   local ids = bytes.first_to_delete(due)
   exit.expire('completed', ids)

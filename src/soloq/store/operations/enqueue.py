@@ -142,7 +142,7 @@ def _same_plan(planned: Options, options: Options) -> bool:
 
 
 def _order(fair_key: str | None, priority: int) -> str:
-    """See features/fairness/lua/turns.lua."""
+    """See lua/lib/fairness/turns.lua."""
     return f"{fair_key or ''}\n{_RANKS[priority]}"
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
+from soloq.features.workflows import step_delivery
 from soloq.info import Progress, TaskInfo, TaskState, WaitReason
 from soloq.model.encoding import DECODE_ERRORS
 from soloq.store import messages
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH, UNREADABLE_TYPE
 from soloq.store.messages import as_datetime
-from soloq.store.operations import carrying
 from soloq.store.operations.reading import STORED_STATES
 from soloq.store.script import Script
 from soloq.store.store import Store
@@ -118,6 +118,6 @@ def cancel(
     base = store.queue_key(queue)
     state, cancelled, *step_queues = yield from store.call(_CANCEL, base, request)
     if step_queues:
-        yield from carrying.before_cancel(store, queue, [name.decode() for name in step_queues])
+        yield from step_delivery.before_cancel(store, queue, [name.decode() for name in step_queues])
         state, cancelled = yield from store.call(_CANCEL, base, request | {"carried": True})
     return STORED_STATES.get(state), bool(cancelled)

@@ -13,7 +13,6 @@ from typing import Any, cast
 from soloq.app.app import App
 from soloq.app.context import CURRENT
 from soloq.app.deferred import PLAIN_TYPES, exhausted, needs_loop, resolved
-from soloq.app.middleware import AsyncMiddleware
 from soloq.app.routes import Route
 from soloq.errors import HandlerNotFoundError
 from soloq.model.task import Task
@@ -24,6 +23,7 @@ from soloq.worker.execution.failure_log import FailureLog
 from soloq.worker.execution.hooks import Hooks
 from soloq.worker.execution.outcomes import conclude, start_error
 from soloq.worker.execution.threads import Threads
+from soloq.worker.service import Service
 
 # A handler that never waits then ends without a pass of the event loop.
 _EAGER: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
@@ -33,7 +33,7 @@ _MOST_TYPES = 10_000
 
 
 class Runner:
-    """`gates` gives a route's outermost middleware. `on_finish` gets each attempt that is ready to settle."""
+    """`services` adapt routes and give their gates. `on_finish` gets each attempt that is ready to settle."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Runner:
         background: Background,
         threads: Threads,
         hooks: Hooks,
-        gates: Callable[[Route], Sequence[AsyncMiddleware]],
+        services: Sequence[Service],
         on_finish: Callable[[Attempt], None],
         *,
         enforces_timeouts: bool,
@@ -52,7 +52,7 @@ class Runner:
         self._loop = asyncio.get_running_loop()
         self._threads = threads
         self._hooks = hooks
-        self._gates = gates
+        self._services = services
         self._routes: dict[str, tuple[Route, bool]] = {}
         self._running: dict[Attempt, object] = {}
         self._alarm: asyncio.TimerHandle | None = None
@@ -84,7 +84,10 @@ class Runner:
         if len(self._routes) >= _MOST_TYPES:
             self._routes.clear()
         bare = self._app.routes.find(type) or Route(_no_handler, is_async=False)
-        route = self._app.middlewares.wrap(bare, self._gates(bare), self._offload, self._run_to_end)
+        for service in self._services:
+            bare = service.adapt(bare)
+        gates = [gate for service in self._services for gate in service.gates(bare)]
+        route = self._app.middlewares.wrap(bare, gates, self._offload, self._run_to_end)
         found = self._routes[type] = route, route.call is not bare.call or not bare.is_typed
         return found
 

@@ -1,4 +1,4 @@
--- A run's journal: records that are only ever appended, as store/journal.py reads them. It is kept in the run's own
+-- A run's journal: records that are only ever appended, as journal.py reads them. It is kept in the run's own
 -- hash, so that it goes when the run does, whichever tool deletes it. The field `journal` has a header and the newest
 -- records, and `journal:1`... have the older ones. Changes are buffered, so that a fan-out's results cost one write.
 

@@ -93,7 +93,7 @@ local function check_hash(id)
     or (state ~= 'aggregating' and states.contains(id, state))
   if not listed and findings.report('unlisted', id) then relist(id, state, group, parked) end
   require('doctor/tenancy_checks').check_task(id)
-  if message.read_number(msg, message.RETENTION) >= constants.PIN then require('workflows/doctor').check_pin(id) end
+  if message.read_number(msg, message.RETENTION) >= constants.PIN then require('workflows/hooks').check_pin(id) end
   local task = parked and state == 'scheduled' and tasks.load(id)
   if task and task.name then check_parked(task) end
 end

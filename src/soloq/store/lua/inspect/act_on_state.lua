@@ -16,7 +16,7 @@ local reply = { false, 0, 0, 0 }
 local function needed_by_run(task)
   local tag = task.watched and request.action ~= 'run' and request.filter and request.filter.tag
   if not tag or not tasks.LIVE[task.state] then return end
-  local run_id, queue = require('workflows/needed').by_run(task, tag)
+  local run_id, queue = require('workflows/hooks').run_that_needs(task, tag)
   if not run_id then return end
   call('HSET', TASK .. task.id, 'run_by', request.token)
   return { 'needed', run_id, queue }

@@ -86,7 +86,7 @@ end
 
 function by_name.cancel(task, take_out)
   -- An action on many tasks, which has a token, can meet a workflow again once its cancel has woken it.
-  if task.run and require('workflows/run').cancel(task, request.token ~= nil) then
+  if task.run and require('workflows/hooks').cancel(task, request.token ~= nil) then
     return nil, tasks.state_of(task.id) == task.state
   end
   if task.state == 'active' then

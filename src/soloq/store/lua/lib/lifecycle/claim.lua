@@ -90,7 +90,7 @@ local function take(worker, wanted, claims, limited_types)
     if msg then size = size + #msg + (changed and #fields[1] or 0) end
     if starts then
       local its_owner, length = owner, claims.length
-      if name or (limited_types and require('limits/needs_permit')(limited_types, msg)) then
+      if name or (limited_types and require('limits/hooks').needs_permit(limited_types, msg)) then
         if not exclusive_owner then
           claims.exclusive_token = lease.score_in(exclusive_length)
           exclusive_owner = worker .. ':' .. claims.exclusive_token

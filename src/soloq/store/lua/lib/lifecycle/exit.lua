@@ -1,5 +1,5 @@
--- Ends tasks and deletes their records. Add any clean-up to leave(). Most successes skip it, through fast_path.lua
--- or completed.keep_quickly(), unless fast_path.disable() was called for the task.
+-- Ends tasks and deletes their records. Most successes skip it, through fast_path.lua or completed.keep_quickly().
+-- To act whenever a task ends, see exit_hooks.lua.
 
 local tasks = require('lifecycle/tasks')
 
@@ -63,13 +63,12 @@ function leave(task, outcome, details)
     require('unique/release').for_task(task, outcome == 'succeeded')
   end
 
-  if task.watched or (retention and retention >= constants.PIN) then
-    retention = require('workflows/watches').leave(task, outcome, details, state)
+  if task.watched or task.run or (retention and retention >= constants.PIN) then
+    retention = require('workflows/hooks').leave(task, outcome, details, state)
   end
   local is_kept = state == 'archived' or (state and retention)
-  if task.run then require('workflows/run').ended(task, outcome, is_kept and state) end
+  if task.exit_hooks then require('lifecycle/exit_hooks').run(task, outcome, is_kept and state) end
 
-  -- Whatever reads the task's hash goes above this line. To see every success too, call fast_path.disable().
   if is_kept then
     keep_record(task.id, state, retention, outcome == 'cancelled')
   else

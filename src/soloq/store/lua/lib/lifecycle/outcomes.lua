@@ -37,11 +37,11 @@ function by_kind.complete(task, outcome)
 end
 
 function by_kind.limited(task, outcome)
-  require('limits/limited').wait(task, outcome)
+  require('limits/hooks').wait(task, outcome)
 end
 
 function by_kind.suspend(task, outcome)
-  require('workflows/run').suspend(task, unpack(outcome.run))
+  require('workflows/hooks').suspend(task, unpack(outcome.run))
 end
 
 function by_kind.revoke(task)
@@ -90,7 +90,7 @@ end
 
 local function apply(task, outcome)
   local hash, kind = TASK .. task.id, outcome.kind
-  if outcome.run and kind ~= 'suspend' then require('workflows/run').note(task, unpack(outcome.run)) end
+  if outcome.run and kind ~= 'suspend' then require('workflows/hooks').save_progress(task, unpack(outcome.run)) end
   -- A step that keeps no record gives its result only to its watchers.
   if outcome.result and outcome.retention ~= constants.PIN then call('HSET', hash, 'result', ARGV[outcome.result]) end
   if outcome.progress then call('HSET', hash, 'progress', outcome.progress) end

@@ -1,6 +1,6 @@
 -- Pending tasks: every way in, and removal by id. pending_head.lua takes them in order.
 -- Most are in a list, which ids enter on the left and leave on the right.
--- Those with a fair key, a priority or tags wait for their turn instead: see features/fairness/lua/turns.lua.
+-- Those with a fair key, a priority or tags wait for their turn instead: see fairness/turns.lua.
 -- The inspector's searches, which no worker or client should pay for, are in pending_search.lua.
 
 local KEY = Q .. 'pending'

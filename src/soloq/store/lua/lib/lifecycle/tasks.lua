@@ -10,8 +10,9 @@ end
 
 -- Returns nothing if there is no such task. `name` is that of its uniqueness key.
 local function load(id)
-  local stored, name, lock, group, awaited, cancel, parked, tags, watched, run = unpack(call(
-    'HMGET', TASK .. id, 'state', 'key', 'unique_key', 'group', 'awaited', 'cancel', 'parked', 'tags', 'watched', 'run'
+  local stored, name, lock, group, awaited, cancel, parked, tags, watched, run, exit_hooks = unpack(call(
+    'HMGET', TASK .. id, 'state', 'key', 'unique_key', 'group', 'awaited', 'cancel', 'parked', 'tags', 'watched', 'run',
+    'exit_hooks'
   ))
   if not stored then return end
   local state = state_of(id, stored)
@@ -22,7 +23,7 @@ local function load(id)
   return {
     id = id, state = state, name = name, lock = lock, group = group,
     awaited = awaited, cancel = cancel, parked = parked, tags = tags, waits_for_turn = state ~= stored,
-    watched = watched, run = run,
+    watched = watched, run = run, exit_hooks = exit_hooks,
   }
 end
 

@@ -13,7 +13,7 @@ local function overwrite(id, msg, rule, order, tags)
   tasks.set_tenancy(id, order, tags)
   call('HSET', TASK .. id, 'msg', msg .. message.text_field(message.ID, id), 'rule', rule)
   call('HDEL', TASK .. id, 'result', 'progress', 'traceback', 'crashes', 'unhandled_since', 'cancel', 'sole')
-  if call('HEXISTS', TASK .. id, 'watched') == 1 then require('workflows/pins').add(id) end
+  if call('HEXISTS', TASK .. id, 'watched') == 1 then require('workflows/hooks').pin(id) end
 end
 
 -- A workflow that has started counts as running, even while it waits.
@@ -36,7 +36,7 @@ local function absorb(name, record)
   overwrite(record.holder, msg, rule, order, task.tags and require('tags/index').tags_in(task.tags))
   local _, values = message.split(msg)
   local retention = values and values[message.RETENTION] or 0
-  if task.watched then retention = require('workflows/pins').own_retention(retention) end
+  if task.watched then retention = require('workflows/hooks').own_retention(retention) end
   call('SET', Q .. 'alias:' .. id, record.holder, 'EX', int_string(ALIAS_KEPT + retention))
   return math.max(tonumber(task.parked) or 0, record.period_ends)
 end

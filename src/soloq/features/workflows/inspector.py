@@ -2,16 +2,16 @@
 
 from typing import Any, Literal
 
+from soloq.features.workflows import inspection as views
+from soloq.features.workflows import runs
+from soloq.features.workflows.timeline import StepInfo, StepState, Timeline, Watcher
 from soloq.info import TaskInfo
 from soloq.inspector import checks
 from soloq.inspector.operation import operation
 from soloq.inspector.scoped import Scoped
 from soloq.model import validation
-from soloq.model.timeline import StepInfo, StepState, Timeline, Watcher
 from soloq.snapshots import Page
 from soloq.store.connection.operation import Operation
-from soloq.store.inspection import runs as views
-from soloq.store.operations import runs
 
 
 class RunMethods(Scoped):

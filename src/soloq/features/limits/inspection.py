@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from soloq.model.limit_values import ALL_VALUES
-from soloq.snapshots import LimitInfo, LimitValueInfo
+from soloq.features.limits.values import ALL_VALUES, LimitInfo, LimitValueInfo
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.enqueue import milliseconds
 from soloq.store.operations.reading import now, read_each, text

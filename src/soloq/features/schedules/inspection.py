@@ -7,7 +7,8 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, cast
 
-from soloq.snapshots import Page, ScheduleEntry, ScheduleEvent, SkipReason
+from soloq.features.schedules.values import ScheduleEntry, ScheduleEvent, SkipReason
+from soloq.snapshots import Page
 from soloq.store import messages
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import number

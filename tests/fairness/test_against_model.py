@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from soloq import Task, Unique
-from soloq.inspector import Inspector
+from soloq.inspector.inspector import Inspector
 from tests.support import audit
 
 Q = "default"

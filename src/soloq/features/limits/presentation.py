@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from soloq.features.limits.values import LimitInfo, LimitValueInfo
 from soloq.presentation import display
-from soloq.snapshots import LimitInfo, LimitValueInfo
 
 
 def concurrency_use(row: LimitInfo | LimitValueInfo) -> str:

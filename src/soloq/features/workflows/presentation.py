@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from soloq.errors import TaskNotFoundError, UsageError
+from soloq.features.workflows.timeline import Stage, StepInfo, Timeline, Watcher
 from soloq.info import TaskInfo, WaitReason
-from soloq.model.timeline import Stage, StepInfo, Timeline, Watcher
 from soloq.model.validation import brief
 from soloq.presentation import display
 from soloq.presentation.actions import quoted

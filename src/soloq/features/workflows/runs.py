@@ -10,11 +10,11 @@ from zlib import crc32
 import msgspec
 
 from soloq.errors import PayloadError, TaskNotFoundError, TaskStateError
+from soloq.features.workflows.journal import Journal
 from soloq.info import TaskInfo
 from soloq.model import encoding, validation
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
-from soloq.store.journal import Journal
 from soloq.store.operations import tasks
 from soloq.store.operations.reading import text
 from soloq.store.operations.tasks import read_info

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from soloq.features.schedules.values import ScheduleEntry
 from soloq.presentation import display
-from soloq.snapshots import ScheduleEntry
 
 _SKIP_REASONS = {
     "missed": "no worker enqueued it in time",

@@ -9,15 +9,15 @@ from datetime import UTC, datetime
 from itertools import product
 from typing import cast
 
+from soloq.features.workflows.journal import Entry, Journal, error_of
+from soloq.features.workflows.runs import READ_RUNS, read_run
+from soloq.features.workflows.timeline import Stage, StepInfo, StepKind, StepState, Timeline, Watcher
 from soloq.info import TaskInfo, TaskState
-from soloq.model.timeline import Stage, StepInfo, StepKind, StepState, Timeline, Watcher
 from soloq.snapshots import Page
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
-from soloq.store.journal import Entry, Journal, error_of
 from soloq.store.messages import as_datetime
 from soloq.store.operations.reading import STORED_STATES, text
-from soloq.store.operations.runs import READ_RUNS, read_run
 from soloq.store.operations.tasks import read_info
 from soloq.store.store import Store
 

@@ -5,16 +5,23 @@ from __future__ import annotations
 from types import EllipsisType
 
 from soloq.errors import LimitNotFoundError, UsageError
+from soloq.features.limits import inspection
+from soloq.features.limits.inspection import Declaration, StoredValue
+from soloq.features.limits.values import (
+    ALL_VALUES,
+    HIGHEST_BUDGET,
+    HIGHEST_RATE,
+    LimitInfo,
+    LimitValueInfo,
+    digest_and_label,
+    parse_label,
+)
 from soloq.inspector import checks
 from soloq.inspector.operation import operation
 from soloq.inspector.scoped import Scoped
 from soloq.model import validation
-from soloq.model.limit_values import ALL_VALUES, HIGHEST_BUDGET, HIGHEST_RATE, digest_and_label, parse_label
 from soloq.model.validation import Duration
-from soloq.snapshots import LimitInfo, LimitValueInfo
 from soloq.store.connection.operation import Operation
-from soloq.store.inspection import limits
-from soloq.store.inspection.limits import Declaration, StoredValue
 from soloq.store.operations.reading import now
 from soloq.store.store import Store
 
@@ -33,18 +40,18 @@ class LimitMethods(Scoped):
     @operation
     def limits(self) -> Operation[list[LimitInfo]]:
         """List the limits that workers have declared in the last week, with their use and waiters."""
-        declared = yield from limits.declarations(self.store)
+        declared = yield from inspection.declarations(self.store)
         moment, found = (yield from now(self.store)) if declared else 0, []
         for limit in declared.values():
-            if moment - limit.seen_at < limits.LISTED_FOR:
-                found.append((yield from limits.usage(self.store, limit, moment)))
+            if moment - limit.seen_at < inspection.LISTED_FOR:
+                found.append((yield from inspection.usage(self.store, limit, moment)))
         return found
 
     @operation
     def limit(self, name: str) -> Operation[LimitInfo]:
         """Read one limit. Raises LimitNotFoundError if no worker has declared it."""
         limit = yield from self._declared(name)
-        return (yield from limits.usage(self.store, limit, (yield from now(self.store))))
+        return (yield from inspection.usage(self.store, limit, (yield from now(self.store))))
 
     @operation
     def set_limit(
@@ -75,14 +82,14 @@ class LimitMethods(Scoped):
         if not numbers:
             raise UsageError("give a new number for concurrent or rate")
         stored = yield from _stored(self.store, limit, value)
-        yield from limits.change(self.store, name, stored, numbers)
+        yield from inspection.change(self.store, name, stored, numbers)
 
     @operation
     def reset_limit(self, name: str, value: object = ...) -> Operation[None]:
         """Undo `set_limit` for one value or for the whole limit, whose values keep their overrides."""
         limit = yield from self._declared(name)
         stored = yield from _stored(self.store, limit, value)
-        yield from limits.change(self.store, name, stored, {"concurrent": None, "rate": None})
+        yield from inspection.change(self.store, name, stored, {"concurrent": None, "rate": None})
 
     @operation
     def pause_limit(
@@ -98,17 +105,17 @@ class LimitMethods(Scoped):
         pause = True if duration is None else validation.seconds("duration", duration, positive=True)
         limit = yield from self._declared(name)
         stored = yield from _stored(self.store, limit, value)
-        yield from limits.change(self.store, name, stored, {}, pause)
+        yield from inspection.change(self.store, name, stored, {}, pause)
 
     @operation
     def resume_limit(self, name: str, value: object = ...) -> Operation[None]:
         """End an operator's or a handler's pause. Resuming the whole limit leaves each value's own pause."""
         limit = yield from self._declared(name)
         stored = yield from _stored(self.store, limit, value)
-        yield from limits.change(self.store, name, stored, {}, False)
+        yield from inspection.change(self.store, name, stored, {}, False)
 
     def _declared(self, name: str) -> Operation[Declaration]:
-        declared = yield from limits.declarations(self.store)
+        declared = yield from inspection.declarations(self.store)
         if checks.name("a limit's name", name) not in declared:
             raise LimitNotFoundError(
                 f"there is no limit {name!r}: one is listed once a worker that has it has started. "
@@ -127,7 +134,7 @@ def _stored(store: Store, limit: Declaration, value: object) -> Operation[Stored
     if isinstance(value, TypedValue):
         is_text = value.isdecimal() and (
             limit.has_text_values
-            or (yield from limits.is_in_use(store, limit.name, digest_and_label([str(value)])[0]))
+            or (yield from inspection.is_in_use(store, limit.name, digest_and_label([str(value)])[0]))
         )
         value = str(value) if is_text else parse_label(str(value))
     values = [value] if len(limit.by) == 1 else value

@@ -1,1 +1,0 @@
-"""The index of tags. All of it runs inside Redis; the inspector reaches it through TaskFilter."""

@@ -1,0 +1,56 @@
+-- All that the core's Lua asks of workflows. A task that is a run has `task.run`, and a step has `task.watched`.
+
+local hooks = {}
+
+-- For exit.leave(). Returns the task's own retention, without its pin. A run or a step never takes the fast path,
+-- since its worker always sends an outcome.
+function hooks.leave(task, outcome, details, state)
+  local retention = details and details.retention
+  if task.watched or (retention and retention >= constants.PIN) then
+    retention = require('workflows/watches').leave(task, outcome, details, state)
+  end
+  local is_kept = state == 'archived' or (state and retention)
+  if task.run then require('workflows/run').ended(task, outcome, is_kept and state) end
+  return retention
+end
+
+-- Returns true if the run will clean up and end itself.
+function hooks.cancel(task, never_final)
+  return require('workflows/run').cancel(task, never_final)
+end
+
+-- The attempt ended in a wait.
+function hooks.suspend(task, ...)
+  require('workflows/run').suspend(task, ...)
+end
+
+-- The attempt ended in any other way, and has records for the journal.
+function hooks.save_progress(task, ...)
+  require('workflows/run').note(task, ...)
+end
+
+-- A step's message was replaced, and must be pinned again.
+function hooks.pin(id)
+  require('workflows/pins').add(id)
+end
+
+function hooks.own_retention(retention)
+  return require('workflows/pins').own_retention(retention)
+end
+
+-- The id and queue of a run that an action on this tag must leave the step to.
+function hooks.run_that_needs(task, tag)
+  return require('workflows/needed').by_run(task, tag)
+end
+
+-- For maintenance. Go can complete a step with its pin after the last run has stopped watching it.
+function hooks.collect_completed()
+  if call('ZCOUNT', Q .. 'completed', constants.PIN, '+inf') > 0 then require('workflows/collect').completed() end
+end
+
+-- For the doctor.
+function hooks.check_pin(id)
+  require('workflows/doctor').check_pin(id)
+end
+
+return hooks
