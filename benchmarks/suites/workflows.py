@@ -9,6 +9,7 @@ from benchmarks.environments import BenchError
 from benchmarks.job import CHAIN
 from benchmarks.lab import Lab
 from benchmarks.rows import NODE, Measurement, Readings, Row, Times, Under
+from soloq import Client, Inspector, Task
 
 RIVALS = frozenset({"workflows"})
 # Long enough for the slowest contender's run to end before the next begins.
@@ -126,6 +127,126 @@ def waiting(lab: Lab) -> Readings:
     yield WAITING_BYTES, (lab.redis.info("memory")["used_memory"] - empty) / runs
 
 
+def start_long_flows(lab: Lab, tasks: int, processes: int = 1) -> Client:
+    """Starts workers for contenders/soloq_long_flows.py, and returns a client once all of them are up."""
+    lab.module += "_long_flows"
+    lab.prepare(tasks)
+    lab.work("--processes", str(processes))
+    with Inspector(lab.url) as inspector:
+        lab.worker.until(lambda: len(inspector.servers()) >= processes, "the workers", 120)
+    return lab.enter_context(Client(lab.url))
+
+
+def run_in_order(lab: Lab, client: Client, type: str, numbers: range) -> None:
+    client.enqueue(Task.json(type, {"first": numbers.start, "length": len(numbers)}))
+    lab.wait(numbers)
+    if any(earlier > later for earlier, later in pairwise(lab.ledger.ran[numbers.start : numbers.stop])):
+        raise BenchError("A chain's steps ran out of order.")
+
+
+def long_chain(processes: int) -> Measurement:
+    suffix, where = (f"-{processes}-processes", f", on {processes} processes") if processes > 1 else ("", "")
+    short = Row(f"workflows.chain-500{suffix}", f"A chain of 500 steps{where}: time for each", "µs")
+    label = f"A chain of 50,000 steps{where}: time for each"
+    long = Row(f"workflows.chain-50000{suffix}", label, "µs", (Times(1 / 1.5, short),))
+
+    def run(lab: Lab) -> Readings:
+        few, many = lab.scaled(500), lab.scaled(50_000)
+        client = start_long_flows(lab, 2 * few + many, processes)
+
+        def each_step(numbers: range) -> float:
+            run_in_order(lab, client, "chain", numbers)
+            return 1e6 * (lab.ledger.ran[numbers[-1]] - lab.ledger.ran[numbers[0]]) / (len(numbers) - 1)
+
+        each_step(range(few))
+        yield short, each_step(range(few, 2 * few))
+        yield long, lambda: each_step(range(2 * few, 2 * few + many))
+
+    return Measurement((short, long), run)
+
+
+CHAT = "A chat whose step takes the whole history, 4 kB a turn: worker CPU"
+PLAIN_TURN = Row("workflows.chat-plain", "The call of turn 150 as a plain task: worker CPU", "ms")
+EARLY_TURN = Row("workflows.chat-10", f"{CHAT} at turn 10", "ms")
+LATE_TURN = Row("workflows.chat-150", f"{CHAT} at turn 150", "ms", (Times(1, PLAIN_TURN),))
+
+
+def chat(lab: Lab) -> Readings:
+    late, around = lab.scaled(150), 5
+    turns = late + around + 1
+    client = start_long_flows(lab, 2 * turns)
+
+    def cpu_at(turn: int) -> float:
+        used = lab.ledger.due[turn - around : turn + around + 1]
+        return 1000 * median(after - before for before, after in pairwise(used))
+
+    run_in_order(lab, client, "plain-chat", range(turns))
+    yield PLAIN_TURN, cpu_at(late)
+    run_in_order(lab, client, "chat", range(turns, 2 * turns))
+    yield EARLY_TURN, cpu_at(turns + 10)
+    yield LATE_TURN, cpu_at(turns + late)
+
+
+NEIGHBOUR = Row(
+    "workflows.neighbour",
+    "Another tenant's task, while a run's 4 children fan out to 200,000 steps: longest wait",
+    "ms",
+    (Under(100),),
+)
+PROBE_GAP, MOST_PROBES = 0.02, 50_000
+
+
+def neighbour(lab: Lab) -> Readings:
+    client, ledger = start_long_flows(lab, MOST_PROBES + 1), lab.ledger
+
+    def probe(number: int) -> None:
+        ledger.due[number] = time.time()
+        client.enqueue(Task.json("step", {"number": number}, fair_key="small"))
+        time.sleep(PROBE_GAP)
+
+    probe(0)
+    lab.wait(range(1))
+    arguments = {"children": 4, "size": lab.scaled(50_000), "last": MOST_PROBES}
+    client.enqueue(Task.json("import", arguments, fair_key="large"))
+    for number in range(1, MOST_PROBES):
+        probe(number)
+        if ledger.runs[MOST_PROBES]:
+            lab.wait(probes := range(1, number + 1))
+            yield NEIGHBOUR, 1000 * max(ledger.ran[each] - ledger.due[each] for each in probes)
+            return
+    raise BenchError("The fan-out did not end.")
+
+
+RESTARTS = "A run that restarts a million times"
+FEW_RESTARTS = Row("workflows.restarts-memory-few", "A run that restarts 100,000 times: worker process", "MB")
+RESTARTS_MEMORY = Row(
+    "workflows.restarts-memory", f"{RESTARTS}: worker process", "MB", (Times(1 / 1.1, FEW_RESTARTS),)
+)
+RESTARTS_REDIS = Row(
+    "workflows.restarts-redis-memory",
+    f"{RESTARTS}: growth of its data after 100,000",
+    "bytes",
+    (Under(1000),),
+)
+
+
+def restarts(lab: Lab) -> Readings:
+    few, many = lab.scaled(100_000), lab.scaled(1_000_000, least=200)
+    client = start_long_flows(lab, many)
+    run = client.enqueue(Task.json("loop", {"number": 0, "pauses": [few - 1, many - 1]}))
+
+    def stored_after(count: int) -> int:
+        lab.wait(range(count))
+        lab.worker.until(lambda: run.steps()[-1].kind == "signal", "the run to pause")
+        return sum(lab.redis.memory_usage(key, samples=0) or 0 for key in lab.redis.scan_iter())
+
+    before = stored_after(few)
+    yield FEW_RESTARTS, lab.worker_megabytes
+    run.signal("go on")
+    yield RESTARTS_REDIS, max(stored_after(many) - before, 0)
+    yield RESTARTS_MEMORY, lab.worker_megabytes
+
+
 MEASUREMENTS = [
     Measurement((CHAINS,), chains),
     Measurement((FAN_OUT,), fan_out),
@@ -134,4 +255,9 @@ MEASUREMENTS = [
     medium := growth(10_000, small),
     growth(100_000, medium),
     Measurement((FEW_MEMORY, WAITING_MEMORY, WAITING_CPU, WAITING_BYTES), waiting, once=True),
+    long_chain(1),
+    long_chain(4),
+    Measurement((PLAIN_TURN, EARLY_TURN, LATE_TURN), chat),
+    Measurement((NEIGHBOUR,), neighbour),
+    Measurement((FEW_RESTARTS, RESTARTS_MEMORY, RESTARTS_REDIS), restarts, once=True),
 ]
