@@ -5,6 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+from typing import Literal, TypeAlias
+
+Ending: TypeAlias = Literal["succeeded", "failed", "cancelled", "archived"]
+CANCELLED = "soloq: task cancelled"
+"""The `last_error` of a cancelled task that had never failed."""
 
 
 class TaskState(StrEnum):
@@ -59,6 +64,19 @@ class Progress:
     message: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class FailedAttempt:
+    """One attempt that raised, timed out or crashed."""
+
+    attempt: int
+    """Which of the task's failures it was, from 1."""
+    at: datetime
+    worker: str
+    """The worker's "host:pid". After a crash, its id."""
+    error: str
+    """The error's first 500 bytes."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TaskInfo:
     """A snapshot of one task. Durations are seconds, and times are in UTC."""
@@ -67,12 +85,14 @@ class TaskInfo:
     queue: str
     type: str
     payload: bytes
+    """As it is stored, secrets included. The dashboards and the command line mask those."""
     headers: dict[str, str]
     state: TaskState
     max_retry: int
     retried: int
     """How many retries it has used."""
     last_error: str | None
+    """A cancel keeps it. Only a task that had never failed gets "soloq: task cancelled"."""
     last_failed_at: datetime | None
     traceback: str | None
     timeout: float | None
@@ -101,6 +121,21 @@ class TaskInfo:
     """The value, such as a customer's id, by which tasks take turns within the queue."""
     priority: int = 0
     tags: tuple[str, ...] = ()
+    failures: tuple[FailedAttempt, ...] = ()
+    """Its last 10 failed attempts, oldest first. Go's servers record none."""
+    pending_since: datetime | None = None
+    """When a pending task became pending."""
+    ended: Ending | None = None
+    """How it ended: "succeeded", "failed", "cancelled", or "archived" by hand. None while it is live."""
+    ended_at: datetime | None = None
+
+    @property
+    def why_archived(self) -> str:
+        """For an archived task: its error, or that it was cancelled or archived by hand, and after what."""
+        how = {"cancelled": CANCELLED, "archived": "archived by hand"}.get(self.ended or "")
+        if how and self.last_error not in (None, CANCELLED):
+            return f"{how} after: {self.last_error}"
+        return how or self.last_error or ""
 
     def __post_init__(self) -> None:
         # Fields and not properties, so that they are part of the JSON form.

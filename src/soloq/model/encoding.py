@@ -12,7 +12,7 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from soloq.errors import PayloadError
-from soloq.model import models
+from soloq.model import models, secrets
 
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 NOTES = "$soloq"
@@ -62,8 +62,7 @@ def _dump_other(value: Any) -> Any:
     if kind.__module__ == "numpy" and getattr(value, "shape", None) == () and type(value.item()) in SCALARS:
         return value.item()
     if hasattr(value, "get_secret_value"):
-        secret = value.get_secret_value()
-        return secret.decode() if isinstance(secret, bytes) else secret
+        return secrets.reveal(value)
     if models.is_pydantic_type(kind):
         return models.adapter(kind).dump_python(value, mode="json")
     if isinstance(value, Mapping):

@@ -11,7 +11,7 @@ from uuid import UUID
 import msgspec
 
 from soloq.errors import PayloadError, UsageError
-from soloq.model import encoding, validation
+from soloq.model import encoding, secrets, validation
 from soloq.model.key_function import KeyFunction
 
 FairKey: TypeAlias = str | int | UUID
@@ -93,7 +93,11 @@ class FairRule:
     def key_of(self, task: Any) -> str | None:
         """None or empty text means that the task has no fair key."""
         value = self._function(task, _arguments(task)) if self._function else self._field_of(task)
-        return None if value is None or value == "" else fair_key(value)
+        if value is None or value == "":
+            return None
+        return fair_key(
+            secrets.concealed(str(value), task.payload) if secrets.MARK in task.payload else value
+        )
 
     def _field_of(self, task: Any) -> object:
         name = str(self.source)

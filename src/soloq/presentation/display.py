@@ -13,7 +13,8 @@ from typing import Literal
 import msgspec
 
 from soloq.errors import StoreError, StoreUnavailableError
-from soloq.info import Progress, TaskInfo
+from soloq.info import CANCELLED, FailedAttempt, Progress, TaskInfo
+from soloq.model.secrets import masked
 from soloq.snapshots import KeyInfo, QueueInfo
 
 STATES = ("active", "pending", "scheduled", "retry", "aggregating", "archived", "completed")
@@ -153,11 +154,20 @@ def standing(task: TaskInfo) -> str:
         return f"waits for its {task.waits_for}"
     if task.state in ("scheduled", "retry") and task.next_process_at:
         return f"due {relative(task.next_process_at)}"
-    if task.state == "completed" and task.completed_at:
-        return f"done {relative(task.completed_at)}"
-    if task.state == "archived" and task.last_failed_at:
-        return f"failed {relative(task.last_failed_at)}"
+    if task.ended:
+        how = {"succeeded": "done", "archived": "archived by hand"}.get(task.ended, task.ended)
+        return f"{how} {relative(task.ended_at)}" if task.ended_at else how
     return {"pending": "ready", "aggregating": "waits for its group"}.get(task.state, "")
+
+
+def last_error(task: TaskInfo) -> str | None:
+    """The task's last error. A cancel is none."""
+    return None if task.last_error == CANCELLED else task.last_error
+
+
+def failure(failed: FailedAttempt) -> str:
+    where = f" on {failed.worker}" if failed.worker else ""
+    return f"#{failed.attempt} at {timestamp(failed.at)}{where}: {one_line(failed.error, 600)}"
 
 
 def progress(reported: Progress) -> str:
@@ -199,7 +209,8 @@ class Rendering:
 
 
 def render(data: bytes, most: int = 16_000) -> Rendering:
-    """JSON laid out, other text as it is, and anything else as a hex dump."""
+    """JSON laid out, other text as it is, and anything else as a hex dump. Secrets are masked."""
+    data = masked(data)
     if not data:
         return Rendering("empty", "", False)
     text = _as_text(data, most)
@@ -217,7 +228,8 @@ def render(data: bytes, most: int = 16_000) -> Rendering:
 
 
 def preview(data: bytes, most: int = 120) -> str:
-    text = _as_text(data, most * 4)
+    """The start of `data` on one line. Secrets are masked."""
+    text = _as_text(data := masked(data), most * 4)
     return one_line(data[:most].hex(" ") if text is None else text, most)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from soloq.errors import KeyChangedError, TaskStateError
 from soloq.features.workflows import step_delivery
+from soloq.model.secrets import masked
 from soloq.snapshots import KeyInfo, KeyKind, Page
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import SCAN_COUNT, given, scan_keys
@@ -49,7 +50,7 @@ def _read_row(queue: str, row: Sequence[Any]) -> KeyInfo:
 
 def _readable(start_of_payload: bytes) -> str:
     # The last character may have been cut in half.
-    return text(start_of_payload).rstrip("\N{REPLACEMENT CHARACTER}")
+    return text(masked(start_of_payload)).rstrip("\N{REPLACEMENT CHARACTER}")
 
 
 def describe(store: Store, queue: str, names: Sequence[bytes]) -> Operation[list[KeyInfo]]:

@@ -8,11 +8,12 @@ from typing import Any
 import msgspec
 
 from soloq.features.workflows import step_delivery
-from soloq.info import Progress, TaskInfo, TaskState, WaitReason
+from soloq.info import Ending, Progress, TaskInfo, TaskState, WaitReason
 from soloq.model.encoding import DECODE_ERRORS
 from soloq.store import messages
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH, UNREADABLE_TYPE
+from soloq.store.failures import read_failures
 from soloq.store.messages import as_datetime
 from soloq.store.operations.reading import STORED_STATES
 from soloq.store.script import Script
@@ -21,6 +22,12 @@ from soloq.store.store import Store
 _DESCRIBE = Script("describe_task", writes=False)
 _FIND_ENDED = Script("find_ended", writes=False)
 _CANCEL = Script("cancel")
+_ENDINGS: dict[bytes | None, Ending] = {
+    b"failed": "failed",
+    b"cancelled": "cancelled",
+    b"archived": "archived",
+}
+_CLOCK_SKEW = 2
 
 
 def _read_progress(stored: bytes) -> Progress | None:
@@ -34,10 +41,21 @@ def _text(stored: bytes | None) -> str | None:
     return None if stored is None else stored.decode(errors="replace")
 
 
+def _ending(state: TaskState, stored: bytes | None, message: Any, archived_s: int) -> Ending | None:
+    if state is not TaskState.ARCHIVED:
+        return "succeeded" if state is TaskState.COMPLETED else None
+    if stored in _ENDINGS:
+        return _ENDINGS[stored]
+    # Go stores no reason, but a failure that archives a task has the archive's time.
+    return (
+        "failed" if message.error_msg and archived_s - message.last_failed_at <= _CLOCK_SKEW else "archived"
+    )
+
+
 def read_info(store: Store, queue: str, now_ms: int, description: Sequence[Any]) -> TaskInfo | None:
     """From `describe` in lua/lib/lifecycle/describe.lua. None if there is no such task."""
     id, moment_ms, stored_state, stored, *extras = description
-    result, progress, traceback, traceback_of, key, cancel, reason = extras
+    result, progress, traceback, traceback_of, key, cancel, failures, since_ns, ended, reason = extras
     if (state := STORED_STATES.get(stored_state)) is None:
         return None
     message = messages.read_message(stored) or messages.TaskMessage(type=UNREADABLE_TYPE, payload=stored)
@@ -49,6 +67,8 @@ def read_info(store: Store, queue: str, now_ms: int, description: Sequence[Any])
         state
     )
     has_due_time = waits_for not in (WaitReason.KEY, WaitReason.WORKFLOW)
+    ended = _ending(state, ended, message, moment_ms // 1000)
+    is_pending = state is TaskState.PENDING and since_ns and since_ns.isdigit()
     return TaskInfo(
         id=id.decode(errors="replace"),
         queue=queue,
@@ -77,6 +97,10 @@ def read_info(store: Store, queue: str, now_ms: int, description: Sequence[Any])
         fair_key=messages.fair_key_of(message),
         priority=messages.priority_of(message),
         tags=messages.tags_of(message),
+        failures=read_failures(failures),
+        pending_since=as_datetime(int(since_ns) / 1e9) if is_pending else None,
+        ended=ended,
+        ended_at=ended and as_datetime(message.completed_at if ended == "succeeded" else moment_ms / 1000),
     )
 
 

@@ -1,11 +1,11 @@
 -- A task as clients and the inspector see it.
 
--- What operations/tasks.py makes a TaskInfo of: id, when it is due or its lease ends, these hash fields, and why
--- it waits. With `lightly`, the message and the result are left out. The second value is the task's state.
+-- What operations/tasks.py makes a TaskInfo of: id, the moment that goes with its state, these hash fields,
+-- and why it waits. With `lightly`, the message and the result are left out. The second value is the task's state.
 local function describe(id, lightly)
   local fields = call(
     'HMGET', TASK .. id, 'state', lightly and '' or 'msg', lightly and '' or 'result',
-    'progress', 'traceback', 'traceback_of', 'key', 'cancel'
+    'progress', 'traceback', 'traceback_of', 'key', 'cancel', 'failures', 'pending_since', 'ended'
   )
   if fields[1] == 'scheduled' then fields[1] = require('lifecycle/tasks').state_of(id, fields[1]) end
   local state, moment, waits_for = fields[1], 0, false
@@ -14,6 +14,12 @@ local function describe(id, lightly)
     waits_for = require('lifecycle/waits').reason_of(id, state, moment)
   elseif state == 'active' then
     moment = (tonumber(call('ZSCORE', Q .. 'lease', id)) or 0) * 1000
+  elseif state == 'archived' then
+    local archive = require('lifecycle/archive')
+    local second = archive.time_of(id)
+    moment = (second or 0) * 1000
+    fields[#fields] = archive.was_cancelled(id, second) and 'cancelled'
+      or string.match(fields[#fields] or '', '^(%a+) ' .. int_string(second or 0) .. '$') or false
   end
   append(fields, waits_for)
   return { id, math.floor(moment), unpack(fields) }, state

@@ -1,5 +1,6 @@
 -- Applies an attempt's outcome to its task. An outcome is AttemptOutcome in attempt_outcome.py: its kind, and
--- any of delay, error, traceback, spends_retry, retention, progress, result (an index into ARGV) and a workflow's run.
+-- any of delay, error, traceback, worker, spends_retry, retention, progress, result (an index into ARGV) and a
+-- workflow's run.
 
 local counters = require('runtime/counters')
 local exit = require('lifecycle/exit')
@@ -7,6 +8,7 @@ local pending = require('lifecycle/pending')
 local place = require('lifecycle/place')
 
 local UNHANDLED_FOR = 86400 * 1000
+local IS_FAILURE = { retry = true, archive = true, unreadable = true }
 
 -- After an attempt. `later` is the state to wait in; without one the task goes to the front of the queue.
 local function wait_again(task, due, later)
@@ -94,12 +96,19 @@ local function apply(task, outcome)
   -- A step that keeps no record gives its result only to its watchers.
   if outcome.result and outcome.retention ~= constants.PIN then call('HSET', hash, 'result', ARGV[outcome.result]) end
   if outcome.progress then call('HSET', hash, 'progress', outcome.progress) end
-  if outcome.traceback then
-    call('HSET', hash, 'traceback', outcome.traceback, 'traceback_of', string.sub(outcome.error, 1, 100))
-  elseif outcome.error or kind == 'cancel' then
-    call('HDEL', hash, 'traceback')
+  -- A cancel is no error, so it leaves the last one as it is.
+  if outcome.error and kind ~= 'cancel' then
+    if IS_FAILURE[kind] then require('lifecycle/failures').add(task, outcome.error, outcome.worker) end
+    if outcome.traceback then
+      call('HSET', hash, 'traceback', outcome.traceback, 'traceback_of', string.sub(outcome.error, 1, 100))
+    else
+      call('HDEL', hash, 'traceback')
+    end
   end
-  if task.cancel and kind ~= 'complete' and kind ~= 'revoke' and kind ~= 'unreadable' then kind = 'cancel' end
+  if task.cancel and kind ~= 'complete' and kind ~= 'revoke' and kind ~= 'unreadable' then
+    if IS_FAILURE[kind] then require('runtime/message').note_error(task.id, outcome.error) end
+    kind = 'cancel'
+  end
   return by_kind[kind](task, outcome)
 end
 

@@ -1,0 +1,67 @@
+"""Mark secrets, such as pydantic's `SecretStr`, in stored JSON, and mask them for people.
+
+The mark is white space around the secret's token, which every JSON reader ignores. It is part of the bytes,
+so it also reaches their copies: a run's journal, a heartbeat, a schedule's entry and a key's preview.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextvars import ContextVar
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+MARK = b"\r\t\r \t\t"
+"""No JSON formatter writes this. A carriage return ends the secret. lua/inspect/text.lua has both too."""
+STARS = "**********"
+
+_MARKED = re.compile(re.escape(MARK) + rb"([^\r]*)\r?")
+_SCALAR = re.compile(rb'"(?:[^"\\]++|\\.)*+":?|[-\w.+]+')
+_revealed: ContextVar[list[Any] | None] = ContextVar("soloq.secrets", default=None)
+
+
+def reveal(secret: Any) -> Any:
+    """The value of a secret, for an encoder. An enclosing `marking` call will mark it."""
+    value = secret.get_secret_value()
+    value = value.decode() if isinstance(value, bytes) else value
+    if (revealed := _revealed.get()) is not None:
+        revealed.append(value)
+    return value
+
+
+def marking(encode: Callable[[Any], bytes], value: Any) -> bytes:
+    """`encode(value)`, with each secret marked. Never name a uniqueness key after the result."""
+    if _revealed.get() is not None:
+        return encode(value)
+    revealed: list[Any] = []
+    token = _revealed.set(revealed)
+    try:
+        data = encode(value)
+    finally:
+        _revealed.reset(token)
+    if not revealed:
+        return data
+    # The encoder depends on this module.
+    from soloq.model.encoding import encode_in_order
+
+    hidden = {each for each in _SCALAR.findall(encode_in_order(revealed)) if each[-1:] != b":"} - {b'""'}
+    return _SCALAR.sub(lambda found: MARK + found[0] + b"\r" if found[0] in hidden else found[0], data)
+
+
+def masked(data: bytes) -> bytes:
+    """`data` with stars in place of each secret, even one that is cut short."""
+    return _MARKED.sub(f'"{STARS}"'.encode(), data) if MARK in data else data
+
+
+def concealed(text: str, payload: bytes) -> str:
+    """For a name that is made from a payload: stars and a short digest in place of each of its secrets."""
+    if MARK not in payload:
+        return text
+    for token in sorted(set(_MARKED.findall(payload)), key=len, reverse=True):
+        stand_in = STARS + sha256(token).hexdigest()[:8]
+        for spelling in token.decode().strip('"'), str(msgspec.json.decode(token)):
+            text = text.replace(spelling, stand_in)
+    return text
