@@ -12,7 +12,7 @@ from soloq.app.arguments import UnfitPayloadError, signature_of
 from soloq.app.arguments.unknown import is_new_value
 from soloq.errors import HandlerNotFoundError, UsageError
 from soloq.features.limits.declaration import AppliedLimits
-from soloq.model import encoding, validation
+from soloq.model import encoding, secrets, validation
 from soloq.model.task import Task
 from soloq.model.validation import Duration
 
@@ -21,7 +21,11 @@ RetryOn: TypeAlias = type[BaseException] | Sequence[type[BaseException]] | Calla
 
 
 def raw_result(value: Any) -> bytes:
-    return value if isinstance(value, bytes) else encoding.encode_finite(value, encoding.encode_in_order)
+    return value if isinstance(value, bytes) else secrets.marking(_as_json, value)
+
+
+def _as_json(value: Any) -> bytes:
+    return encoding.encode_finite(value, encoding.encode_in_order)
 
 
 @dataclass(frozen=True, slots=True)

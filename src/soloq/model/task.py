@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, Protocol, Unpack
 
 from soloq.errors import PayloadError
-from soloq.model import encoding, validation
+from soloq.model import encoding, secrets, validation
 from soloq.model.options import DEFAULTS, Options, TaskOptions
 from soloq.model.unique import Unique
 
@@ -72,7 +72,7 @@ class Task:
             **options: `TaskOptions`.
         """
         in_sorted_order = encoding.encode_finite(value)
-        task = Task(type, encoding.encode_for_others(value), **options)
+        task = Task(type, secrets.marking(encoding.encode_for_others, value), **options)
         task._key_bytes = in_sorted_order
         return task
 
@@ -119,6 +119,7 @@ class Task:
             keyed = self if origin else trusted_task(self.type, self.sorted_payload(), self.options)
             text = unique.key_text(keyed, arguments)
             spelt = canonical = text.encode()
+        text = secrets.concealed(text, self.payload)
         if origin is None or (spelt == canonical and origin.first_type == self.type):
             return key_name(self.type, spelt), text, None
         return key_name(self.type, spelt), text, key_name(origin.first_type, canonical)
@@ -136,7 +137,7 @@ class Task:
         return hash((self.type, self.payload))
 
     def __repr__(self) -> str:
-        return f"Task({self.type!r}, {validation.brief(self.payload[:100])})"
+        return f"Task({self.type!r}, {validation.brief(secrets.masked(self.payload[:100]))})"
 
 
 _new_task: Callable[[type[Task]], Task] = object.__new__

@@ -15,7 +15,7 @@ from soloq.app.arguments import classes, notes
 from soloq.app.arguments.hints import Annotation
 from soloq.app.arguments.unknown import dropped_fields
 from soloq.errors import PayloadError
-from soloq.model import encoding, models
+from soloq.model import encoding, models, secrets
 
 _SETS = inspect.SetType, inspect.FrozenSetType
 _TIMES = inspect.DateTimeType, inspect.TimeType
@@ -144,6 +144,9 @@ class Codec:
         """Whether `==` is proof that a value came back whole."""
 
     def encode(self, value: Any) -> bytes:
+        return secrets.marking(self._encode, value) if self.has_custom else self._encode(value)
+
+    def _encode(self, value: Any) -> bytes:
         if self.has_dicts:
             return encoding.encode_in_order(value, sort_sets=self._sorts_sets)
         return encoding.encode_nested_sets(value) if self.nests_sets else encoding.encode(value)
@@ -159,7 +162,8 @@ class Codec:
             if not self.is_same(value, back):
                 if self.has_any and not self._sorts_sets:
                     # There may be sets after all, where the annotation leaves the type open.
-                    back = self.decode(data := encoding.encode_in_order(value, sort_sets=True))
+                    data = secrets.marking(partial(encoding.encode_in_order, sort_sets=True), value)
+                    back = self.decode(data)
                 note = notes.compare(value, back, self.annotation, is_result=is_result)
             return Written(self.encode(back) if self.respells else data, note)
         except (TypeError, *encoding.DECODE_ERRORS) as error:

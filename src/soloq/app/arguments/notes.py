@@ -21,6 +21,7 @@ from soloq.app.arguments import classes
 from soloq.app.arguments.hints import Annotation
 from soloq.app.arguments.identical import is_identical
 from soloq.model import encoding, models, validation
+from soloq.model.secrets import STARS
 
 Note: TypeAlias = dict[str, Any]
 
@@ -42,7 +43,9 @@ class Changed(ValueError):
     """A value would arrive as another, and no note can prevent that."""
 
     def __init__(self, given: Any, back: Any) -> None:
-        super().__init__(f"{validation.brief(given)} would arrive as {validation.brief(back)}")
+        # What comes back of a secret is its plain text.
+        other = f"a plain {type(back).__name__}" if STARS in repr(given) else validation.brief(back)
+        super().__init__(f"{validation.brief(given)} would arrive as {other}")
 
 
 class UnknownTypeError(ValueError):

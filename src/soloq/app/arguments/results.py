@@ -12,7 +12,7 @@ from soloq.app.arguments import hints, notes
 from soloq.app.arguments.codec import Codec
 from soloq.app.arguments.notes import Note
 from soloq.errors import PayloadError
-from soloq.model import encoding
+from soloq.model import encoding, secrets
 from soloq.model.encoding import NOTES
 from soloq.model.signatures import signature_of
 
@@ -67,9 +67,12 @@ class Results:
 
     def write(self, value: Any) -> bytes:
         """Raises PayloadError only for a value with no JSON form. Any other fault is raised by `read`."""
-        data = encoding.encode_finite(value, encoding.encode_in_order)
         if type(value) in encoding.SCALARS and self._codec.is_exact:
-            return data
+            return encoding.encode_finite(value, encoding.encode_in_order)
+        return secrets.marking(self._write, value)
+
+    def _write(self, value: Any) -> bytes:
+        data = encoding.encode_finite(value, encoding.encode_in_order)
         codec, note = self._codec, None
         try:
             if not (codec.is_exact and not codec.has_sets and codec.is_same(value, codec.decode(data))):
