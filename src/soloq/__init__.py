@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from soloq.features.schedules.declaration import Schedule
     from soloq.features.schedules.scheduler import Scheduler
     from soloq.features.workflows.timeline import Stage, StepInfo, Timeline, Watcher
-    from soloq.info import Outcome, Progress, TaskInfo, TaskState, WaitReason
+    from soloq.info import FailedAttempt, Outcome, Progress, TaskInfo, TaskState, WaitReason
     from soloq.inspector.inspector import Inspector
     from soloq.model.options import TaskOptions
     from soloq.model.task import Task
@@ -67,6 +67,7 @@ _HOMES = {
     "Outcome": "info",
     "Page": "snapshots",
     "Progress": "info",
+    "FailedAttempt": "info",
     "QueueInfo": "snapshots",
     "Schedule": "features.schedules.declaration",
     "Scheduler": "features.schedules.scheduler",
@@ -95,6 +96,7 @@ __all__ = [
     "Client",
     "ConflictError",
     "DuplicateTaskError",
+    "FailedAttempt",
     "HandlerNotFoundError",
     "Inspector",
     "KeyChangedError",

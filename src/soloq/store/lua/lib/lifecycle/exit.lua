@@ -17,6 +17,8 @@ local STATE_AFTER = {
   lost = false, -- its message is missing
 }
 
+local CANCELLED = 'soloq: task cancelled'
+
 local leave
 
 -- Deletes the given members of `archived` or `completed`, and their tasks. Returns how many had a task.
@@ -38,13 +40,21 @@ local function expire(state, ids)
   return count
 end
 
-local function keep_record(id, state, retention, cancelled)
+-- Go's tools show only the error, so it tells of the cancel, unless that would overwrite a real one.
+local function note_cancel(id)
+  local message = require('runtime/message')
+  local last = message.read_text(call('HGET', TASK .. id, 'msg') or '', message.ERROR)
+  if last == '' or last == CANCELLED then message.note_error(id, CANCELLED) end
+end
+
+local function keep_record(id, state, retention, outcome)
   local hash = TASK .. id
   local completed = require('lifecycle/completed')
   if state == 'archived' then
     completed.clear_live_fields(hash)
-    call('HSET', hash, 'state', state)
-    return require('lifecycle/archive').add(id, cancelled)
+    -- Go may archive the task again, so `ended` counts only while its second is the task's score in the archive.
+    call('HSET', hash, 'state', state, 'ended', outcome .. ' ' .. int_string(now_s))
+    return require('lifecycle/archive').add(id, outcome == 'cancelled')
   end
   call('ZADD', Q .. state, completed.write(hash, call('HGET', hash, 'msg'), retention), id)
 end
@@ -55,7 +65,7 @@ end
 function leave(task, outcome, details)
   local state, retention = STATE_AFTER[outcome], details and details.retention
   if state == nil then error('unknown outcome ' .. tostring(outcome)) end
-  if outcome == 'cancelled' then require('runtime/message').note_error(task.id, 'soloq: task cancelled') end
+  if outcome == 'cancelled' then note_cancel(task.id) end
 
   -- As in Go, a timed lock outlasts a failure. A follow-up has left its line before it is absorbed.
   local keeps_timed_lock = outcome == 'failed' or outcome == 'archived'
@@ -70,7 +80,7 @@ function leave(task, outcome, details)
   if task.exit_hooks then require('lifecycle/exit_hooks').run(task, outcome, is_kept and state) end
 
   if is_kept then
-    keep_record(task.id, state, retention, outcome == 'cancelled')
+    keep_record(task.id, state, retention, outcome)
   else
     if task.tags then require('tags/index').remove(task.id, task.tags) end
     call('DEL', TASK .. task.id)

@@ -10,9 +10,9 @@ end
 
 -- Returns nothing if there is no such task. `name` is that of its uniqueness key.
 local function load(id)
-  local stored, name, lock, group, awaited, cancel, parked, tags, watched, run, exit_hooks = unpack(call(
+  local stored, name, lock, group, awaited, cancel, parked, tags, watched, run, exit_hooks, failures = unpack(call(
     'HMGET', TASK .. id, 'state', 'key', 'unique_key', 'group', 'awaited', 'cancel', 'parked', 'tags', 'watched', 'run',
-    'exit_hooks'
+    'exit_hooks', 'failures'
   ))
   if not stored then return end
   local state = state_of(id, stored)
@@ -23,7 +23,7 @@ local function load(id)
   return {
     id = id, state = state, name = name, lock = lock, group = group,
     awaited = awaited, cancel = cancel, parked = parked, tags = tags, waits_for_turn = state ~= stored,
-    watched = watched, run = run, exit_hooks = exit_hooks,
+    watched = watched, run = run, exit_hooks = exit_hooks, failures = failures,
   }
 end
 
