@@ -1,4 +1,4 @@
-"""A user's program, written from the first release's docs. Both versions run it unchanged."""
+"""A user's program, written from the docs of 0.1.0. Every release runs it unchanged."""
 
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, timezone

@@ -1,12 +1,7 @@
-"""Calls that both the first release and today's code can make. It uses only what both document.
-
-`python -m tests.upgrade.calls names` prints what calls-1.json records of the release.
-"""
+"""Calls of many shapes. calls-1.json has the names that 0.1.0 gave to their keys and schedules."""
 
 import dataclasses
 import enum
-import json
-import sys
 from collections.abc import Sequence
 from datetime import datetime
 from decimal import Decimal
@@ -16,7 +11,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 import pydantic
 
-from soloq import App, Schedule, Unique, Worker
+from soloq import App, Schedule, Unique
 
 
 class Size(enum.Enum):
@@ -85,20 +80,3 @@ def tasks(app):
 
 def names():
     return {name: [*task.unique_key(), Schedule("@daily", task).name] for name, task in tasks(App()).items()}
-
-
-def enqueue(app):
-    made = tasks(app)
-    return {
-        name: handle.outcome
-        for name, handle in zip(made, app.client.enqueue_many(made.values()), strict=True)
-    }
-
-
-if __name__ == "__main__":
-    command, *url = sys.argv[1:]
-    if command == "names":
-        print("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in names().items()) + "\n}")
-    else:
-        print(json.dumps(enqueue(app := App(*url))))
-        Worker(app, queues=list(RULES), burst=True).run()

@@ -7,7 +7,7 @@ milliseconds to live and contents. Bytes are written as Latin-1.
 import json
 from pathlib import Path
 
-FORMAT_1 = Path(__file__).with_name("format-1.jsonl")
+FOLDER = Path(__file__).parent
 
 _READ = {
     "string": ["GET"],
@@ -24,7 +24,7 @@ def _now_us(redis):
     return seconds * 10**6 + microseconds
 
 
-def save(redis, tasks):
+def save(name, redis, tasks):
     lines = [{"time_us": _now_us(redis), "tasks": tasks}]
     for key in sorted(redis.keys()):
         type = redis.type(key).decode()
@@ -35,15 +35,17 @@ def save(redis, tasks):
         reply = redis.eval("return redis.call(unpack(ARGV))", 0, command, key, *arguments)
         values = [reply] if type == "string" else reply[::-1] if type == "zset" else reply
         lines.append([key.decode(), type, redis.pttl(key), [value.decode("latin-1") for value in values]])
-    FORMAT_1.write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
+    (FOLDER / f"{name}.jsonl").write_text(
+        "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+    )
 
 
-def load(redis):
+def load(name, redis):
     """Returns the tasks, and the clock offset that makes it the moment of the recording again.
 
     The clock is moved, and not the times in the data, so that every stored byte stays as it was written.
     """
-    head, *keys = map(json.loads, FORMAT_1.read_text().splitlines())
+    head, *keys = map(json.loads, (FOLDER / f"{name}.jsonl").read_text().splitlines())
     pipeline = redis.pipeline()
     for key, type, ttl, values in keys:
         pipeline.execute_command(_WRITE[type], key, *(value.encode("latin-1") for value in values))

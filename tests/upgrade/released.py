@@ -1,4 +1,4 @@
-"""The code of the first release, taken from the repository's history."""
+"""The code of 0.2.0, taken from the repository's history, for record.py."""
 
 import io
 import os
@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-COMMIT = "dd08ebba27211519f66a686b4096a195ffff68a0"
+COMMIT = "6ea4fe2c61f0856334972cd420a89bb4d35b9148"
 
 
 def in_history():

@@ -1,4 +1,4 @@
-"""A store that the first release filled, and whose worker was killed, is finished by today's code."""
+"""A store that a release filled, and whose worker was killed, is finished by today's code."""
 
 import subprocess
 import sys
@@ -13,13 +13,13 @@ from tests.upgrade import application, recording, released
 from tests.upgrade.application import DAY, HOUR, TYPED_ARGUMENTS, Address
 
 
-@pytest.fixture
-def old(redis, url):
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def old(request, redis, url):
     """The application on the recorded store, at the moment of the recording."""
     runs = []
     old = application.build(url, lambda *run: runs.append(run))
     old.runs, old.store = runs, old.app.client.store
-    old.tasks, old.store.session.clock.offset_us = recording.load(redis)
+    old.tasks, old.store.session.clock.offset_us = recording.load(f"tasks-{request.param}", redis)
 
     def handle(label):
         queue, id, _ = old.tasks[label]
