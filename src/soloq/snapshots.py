@@ -70,7 +70,7 @@ class Backlog:
 
     count: int
     oldest_age: float
-    """The longest wait. 0 if it is not known, as for tasks that soloq 0.1.0 made wait."""
+    """The longest wait. 0 if it is not known."""
     oldest_type: str | None = None
     """That task's type. It is read only for the reason "handler"."""
 
@@ -301,7 +301,7 @@ class ServerInfo:
     supervisor_pid: int | None = None
     """The pid of the `soloq worker` command that runs this process."""
     handles: list[str] | None = None
-    """Its task types, and prefixes that end in a star. None for Go and soloq 0.1.0, which do not say."""
+    """Its task types, and prefixes that end in a star. None for Go, which does not say."""
     control_id: str | None = None
     """Shared by the processes of one supervisor. None if it cannot be quieted or stopped through Redis."""
 

@@ -128,7 +128,7 @@ class _Queue:
         )
 
     def check_waits(self):
-        """An entry may outlast its wait until maintenance, if Go or soloq 0.1.0 moved the task."""
+        """An entry may outlast its wait until maintenance, if Go moved the task."""
         for id, score in self.scores("waits").items():
             band, since = divmod(score, 1e13)
             if band not in (1, 2, 3, 4) or since < 1e12:

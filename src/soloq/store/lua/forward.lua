@@ -85,7 +85,7 @@ local function swap_clock_lead(has_leases)
   return moved, earlier
 end
 
--- Go and soloq 0.1.0 can fill the shared archive, and then cut it, well before the next round of maintenance.
+-- Go can fill the shared archive, and then cut it, well before the next round of maintenance.
 -- Returns when to look again.
 local function guard_archive()
   local size = call('ZCARD', Q .. 'archived')

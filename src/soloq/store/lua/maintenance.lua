@@ -67,7 +67,7 @@ function jobs.spellings()
   return require('unique/spellings').remove_free(page[2]), page[1] ~= '0'
 end
 
--- Go and soloq 0.1.0 end tasks without updating the index of tags.
+-- Go ends tasks without updating the index of tags.
 function jobs.tags()
   local index, from = Q .. 'tags', call('HGET', STATE, 'tags') or '-'
   local entries = call('ZRANGEBYLEX', index, from, '+', 'LIMIT', 0, MAX_BATCH)

@@ -81,11 +81,9 @@ def run_maintenance(
     It rests for `pause` after each batch that found nothing to do.
     """
     base = store.queue_key(queue)
-    # In every worker: one of soloq 0.1.0 can win every round, and would let the shared archive fill.
-    dropped = yield from archive.trim(store, queue)
     if not force and not (yield from store.call(_MAINTENANCE, base, {"job": "start_round"}))[0]:
         return {}
-    done = dict.fromkeys(_MAINTENANCE_JOBS, 0) | {"archived": dropped}
+    done = dict.fromkeys(_MAINTENANCE_JOBS, 0) | {"archived": (yield from archive.trim(store, queue))}
     for job, batches_left in _MAINTENANCE_JOBS.items():
         more = True
         while more and batches_left:

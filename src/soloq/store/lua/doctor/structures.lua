@@ -1,7 +1,6 @@
 -- Checks of a queue's lists, sets and counters: their types, and that what they list is there.
 
 local actions = require('inspect/actions')
-local archive = require('lifecycle/archive')
 local budget = require('inspect/budget')
 local findings = require('doctor/findings')
 local lease = require('lifecycle/lease')
@@ -55,9 +54,6 @@ local function check_member(id)
   elseif state == 'active' and not call('ZSCORE', Q .. 'lease', id) and findings.report('no_lease', id) then
     call('ZADD', Q .. 'lease', lease.score_in(-1), id)
   end
-  -- soloq 0.1.0 does not know the older part of the archive, so it can list a task in the newer part as well.
-  local in_both = state == 'archived' and call('ZSCORE', archive.OLDER, id) and call('ZSCORE', key, id)
-  if in_both and findings.report('twice', id) then call('ZREM', archive.OLDER, id) end
   if found and group and its_state == state and not its_group and findings.report('no_state', id) then
     call('HSET', TASK .. id, 'group', group)
   end

@@ -1,8 +1,8 @@
 -- The archive as one sequence, oldest first, although it is stored in two sorted sets.
 --
--- Go Asynq and soloq 0.1.0 cut `archived` to 9,999 tasks whenever they add one, and Go's script fails halfway if
--- the excess is large. So only the newest tasks stay there, and the rest move to `archived:older`, which neither
--- knows. A score there is the second times a million, plus a count that keeps the order within that second.
+-- Go Asynq cuts `archived` to 9,999 tasks whenever it adds one, and its script fails halfway if
+-- the excess is large. So only the newest tasks stay there, and the rest move to `archived:older`, which Go does not
+-- know. A score there is the second times a million, plus a count that keeps the order within that second.
 -- `archived:cancelled` names those of both sets that were cancelled, with the second as the score.
 
 local NEWEST, OLDER, CANCELLED = Q .. 'archived', Q .. 'archived:older', Q .. 'archived:cancelled'

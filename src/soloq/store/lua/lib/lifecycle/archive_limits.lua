@@ -31,13 +31,9 @@ end
 
 local function drop_aged(limits)
   local oldest_kept = now_s - limits.max_age + 1
-  local ids, expired = bytes.first_to_delete(archive.ids_before(oldest_kept, MAX_BATCH)), {}
+  local ids = bytes.first_to_delete(archive.ids_before(oldest_kept, MAX_BATCH))
   if #ids == 0 then return false end
-  for _, id in ipairs(ids) do
-    -- soloq 0.1.0 can run a task again and archive it anew, and leave its old entry behind.
-    if (archive.time_of(id) or 0) < oldest_kept then append(expired, id) else call('ZREM', archive.OLDER, id) end
-  end
-  drop(expired, 'age')
+  drop(ids, 'age')
   return archive.count_before(oldest_kept) > 0
 end
 

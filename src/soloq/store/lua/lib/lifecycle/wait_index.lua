@@ -2,7 +2,7 @@
 --
 -- `waits` is a sorted set of ids. Each reason has a band of scores, in which a score is when the wait began.
 -- place.note_wait() adds an entry, and it goes when the task leaves `scheduled` or `retry`.
--- Go and soloq 0.1.0 move tasks without updating it, so readers check the oldest entry and maintenance the rest.
+-- Go moves tasks without updating it, so readers check the oldest entry and maintenance the rest.
 
 local place = require('lifecycle/place')
 local waits = require('lifecycle/waits')

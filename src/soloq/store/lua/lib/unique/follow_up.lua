@@ -5,7 +5,7 @@ local message = require('runtime/message')
 local tasks = require('lifecycle/tasks')
 
 local ALIAS_KEPT = 7 * 86400
--- The least of Asynq's first back-off. It stands in where Go or soloq 0.1.0 ran the first attempt.
+-- The least of Asynq's first back-off. It stands in where Go ran the first attempt.
 local DEFAULT_FIRST_BACK_OFF = 15000
 
 -- Gives a waiting task another's message, under its own id, and forgets its past attempts.
