@@ -175,7 +175,7 @@ class _Wait:
             self.result = info.result
             return None
         if info.state is TaskState.ARCHIVED:
-            raise TaskFailedError(info.id, info.queue, info.last_error or "archived by hand", info.traceback)
+            raise TaskFailedError(info.id, info.queue, info.why_archived, info.traceback)
         self._need_retention(info.retention)
         left = self._started + self._limit - monotonic()
         if left <= 0:
