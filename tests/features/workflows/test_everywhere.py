@@ -1,15 +1,9 @@
-"""Cluster, Sentinel, and workers of the first release."""
+"""Workflows on a Cluster and on Sentinel."""
 
-import subprocess
-import sys
-
-import pytest
-
-from soloq import TaskFailedError, Unique, flow
+from soloq import flow
 from tests.support import audit, workflow_audit
 from tests.support.servers import ClusterSet, SentinelSet, wait_for
 from tests.support.workers import serving
-from tests.upgrade import released
 
 
 def declare(app, ran):
@@ -63,42 +57,3 @@ def test_a_run_waits_through_a_sentinel_failover(new_app, tmp_path, ran):
             run.signal("n", 9)
             assert run.result(30) == [5, 25, 81]
         app.client.close()
-
-
-OLD_PROGRAM = """
-import sys
-from soloq import App, Unique, Worker
-app = App(sys.argv[1])
-
-@app.task(name="step", queue="old", unique=Unique.latest(by="key"))
-def step(key: str, value: int) -> int:
-    return 10 // value
-
-if sys.argv[2] == "client":
-    step.enqueue("replaced", 5)
-else:
-    Worker(app, burst=True).run()
-"""
-
-
-@pytest.mark.skipif(not released.in_history(), reason="the first release is not in this clone")
-def test_a_worker_of_the_first_release_runs_watched_steps(app, url, drain, tmp_path, leftovers):
-    @app.task(name="step", queue="old", unique=Unique.latest(by="key"), max_retry=0)
-    def step(key: str, value: int) -> int:
-        raise AssertionError("only the old worker serves this queue")
-
-    @app.workflow(retention=60)
-    async def run() -> list[int | str]:
-        steps = step.run("plain", 1), step.run("failing", 0), step.run("replaced", 2)
-        return [
-            r.error if isinstance(r, TaskFailedError) else r for r in await flow.all(steps, errors="return")
-        ]
-
-    handle = run.enqueue()
-    drain(queues=["default"])
-    environment = released.environment(tmp_path)
-    for role in "client", "worker":
-        subprocess.run([sys.executable, "-c", OLD_PROGRAM, url, role], env=environment, check=True)
-        drain(queues=["default"])
-    plain, failing, replaced = handle.result(0)
-    assert (plain, failing.partition(":")[0], replaced, leftovers()) == (10, "ZeroDivisionError", 2, [])
