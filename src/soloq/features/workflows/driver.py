@@ -28,10 +28,10 @@ from soloq.model import tenancy
 from soloq.model.options import DEFAULTS
 from soloq.model.task import Task
 from soloq.store import messages
-from soloq.store.attempt_outcome import AttemptOutcome
+from soloq.store.attempt_outcome import Attempt, RunAttemptOutcome
 from soloq.store.constants import MAX_BATCH, PIN
 from soloq.store.operations.enqueue import AdmitParams, admit_params_of, prepare_task
-from soloq.worker.execution.attempt import Attempt
+from soloq.worker.execution.attempt import Attempt, RunAttempt
 
 log = logging.getLogger("soloq.worker")
 
@@ -113,7 +113,8 @@ class Driver:
     async def wake(self, task: Any) -> Any:
         attempt = cast(Attempt, CURRENT.get())
         # A default `max_retry` is there for crashes. An error in a replay would only come again.
-        attempt.may_retry = self._retries or attempt.message.retry != DEFAULTS.max_retry
+        attempt.run = attempt.run or RunAttempt()
+        attempt.run.may_retry = self._retries or attempt.message.retry != DEFAULTS.max_retry
         wake = _Wake(self._client, attempt)
         try:
             if wake.journal.chunks:
@@ -152,7 +153,8 @@ class _Wake:
     def __init__(self, client: Client, attempt: Attempt) -> None:
         self._client = client
         self._attempt = attempt
-        self.journal = Journal(attempt.journal)
+        self._state = cast(RunAttempt, attempt.run)
+        self.journal = Journal(self._state.journal)
 
     def begin(self, payload: bytes) -> Replay:
         run, now_ms = self.journal, round(self._attempt.claim.store_time * 1000)
@@ -194,35 +196,35 @@ class _Wake:
 
     def _note_records(self) -> None:
         update, blobs = self._update()
-        self._attempt.run_update = blobs, update
+        self._state.update = blobs, update
 
     def succeed(self, value: Any) -> Any:
         attempt = self._attempt
         if 0 < attempt.message.retention != PIN:
             if self.replay.records:
                 self._note_records()
-        elif attempt.journal is not None and attempt.message.retention != PIN:
+        elif self._state.journal is not None and attempt.message.retention != PIN:
             # A success with no outcome would leave the run in the list of runs.
-            attempt.planned = AttemptOutcome("complete")
+            self._state.outcome = AttemptOutcome("complete")
         return value
 
     def fail(self, error: BaseException) -> bool:
         """Returns whether the attempt's outcome is settled by this, in place of the error."""
-        attempt, replay = self._attempt, self.replay
+        replay = self.replay
         is_put_back = isinstance(error, HandlerNotFoundError)
         if isinstance(error, Cancelled) or (is_put_back and self.journal.cancel_count):
-            attempt.planned = AttemptOutcome("cancel")
+            self._state.outcome = AttemptOutcome("cancel")
         elif is_put_back:
             return False
         elif not isinstance(error, Snooze) and (numbers := replay.to_repeat(error)):
             replay.add(Repeat(numbers))
         self._elsewhere = ()
         self._note_records()
-        return attempt.planned is not None
+        return self._state.outcome is not None
 
     def try_later(self, error: StoreError) -> None:
         log.warning("workflow run %r goes on later: %s", self._attempt.id, error)
-        self._attempt.planned = AttemptOutcome("snooze", delay=_AFTER_STORE_ERROR)
+        self._state.outcome = AttemptOutcome("snooze", delay=_AFTER_STORE_ERROR)
 
     def prepare(self) -> list[_Prepared]:
         """Every new step, ready to send. Nothing is stored until all of them are."""
@@ -292,7 +294,7 @@ class _Wake:
             due = min(due, ceil((messages.deadline_of(attempt.message) or 0) * 1000))
         wait = Wait(due, due % 1000 != 0, signal, self.journal.signal_count, self._may_cycle)
         update, blobs = self._update(prepared)
-        attempt.planned = AttemptOutcome("suspend", run=(blobs, update, wait))
+        self._state.outcome = AttemptOutcome("suspend", run=(blobs, update, wait))
 
     async def start_steps(self, prepared: Sequence[_Prepared]) -> None:
         """The intent is stored before any step exists, so that a replay can go on after a crash."""
@@ -310,7 +312,7 @@ class _Wake:
                 steps.record(store, queue, attempt.id, attempt.token, update, blobs)
             )
             if not goes_on:
-                attempt.planned = AttemptOutcome("requeue")
+                self._state.outcome = AttemptOutcome("requeue")
                 return
             self._may_cycle |= may_cycle
             await self._attach(elsewhere)

@@ -171,6 +171,11 @@ class Replay:
             f"the run is past its limit of {limit}. {remedy + '. ' if remedy else ''}{_SPLIT}."
         )
 
+    def misuse(self, text: str) -> BaseException:
+        """Ends the run with this text, even if the body catches what this returns for raising."""
+        self.abort = self.abort or UsageError(text)
+        return _Aborted()
+
     def refuse_size(self) -> None:
         self.refuse(
             f"{self.max_payload:,} bytes of journal",

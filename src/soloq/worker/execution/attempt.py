@@ -57,6 +57,8 @@ class WorkerContext:
     stopping: bool = False
     out_of_time: bool = False
     """Whether a stop has waited for running tasks as long as it may."""
+    on_step_success: Callable[[Attempt, AttemptOutcome], None] | None = None
+    """Called when a workflow's step has succeeded. It may add the run's next step to the outcome."""
 
 
 @dataclass(slots=True)
@@ -71,6 +73,21 @@ class Claim:
     sent_at: float = 0
     """On the same clock, when the request was sent. The leases began no earlier."""
     fence: int = 0
+
+
+@dataclass(slots=True)
+class RunAttempt:
+    """What an attempt has if its task is a workflow's run."""
+
+    journal: bytes | None = None
+    """The journal's header and newest records, as they were when claimed."""
+    outcome: AttemptOutcome | None = None
+    """In place of a success, as when the body waits."""
+    update: tuple[Any, ...] | None = None
+    """For `AttemptOutcome.run`, however the attempt ends."""
+    may_retry: bool = True
+    error: BaseException | None = None
+    """For `on_archive` hooks, if the run failed in an earlier attempt and has now been undone."""
 
 
 class Attempt(TaskContext):
@@ -102,14 +119,7 @@ class Attempt(TaskContext):
     progress_json: str | None = None
     value: Any = None
     """What it returned, if that is not stored. A workflow may yet ask for it."""
-    journal: bytes | None = None
-    """A workflow's journal, as it was when claimed."""
-    planned: AttemptOutcome | None = None
-    """A workflow's outcome, in place of a success."""
-    run_update: tuple[Any, ...] | None = None
-    """A workflow's `run`, for whatever other outcome it has."""
-    may_retry = True
-    """False for a workflow whose retries are only for crashes."""
+    run: RunAttempt | None = None
     waited: float | None = None
     """Seconds that the task was pending, if the worker has observers and the store knows."""
 
@@ -153,6 +163,18 @@ class Attempt(TaskContext):
     @property
     def max_retry(self) -> int:
         return self.message.retry if self.may_retry else self.retried
+
+    @property
+    def may_retry(self) -> bool:
+        return self.run is None or self.run.may_retry
+
+    @property
+    def planned(self) -> AttemptOutcome | None:
+        return self.run and self.run.outcome
+
+    @property
+    def run_update(self) -> tuple[Any, ...] | None:
+        return self.run and self.run.update
 
     @property
     def deadline(self) -> datetime:
@@ -303,7 +325,7 @@ def attempts_of(
             elif attempt.raw_id in limited:
                 attempt.token, attempt.has_permit = token, True
     for attempt, journal in zip(attempts, exchanged.journals or (), strict=False):
-        attempt.journal = journal
+        attempt.run = RunAttempt(journal) if journal else None
     for attempt, since in zip(attempts, exchanged.pending_since, strict=False):
         if since and since.isdigit():
             attempt.waited = max(0, claim.store_time - int(since) / 1e9)

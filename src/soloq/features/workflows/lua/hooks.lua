@@ -19,6 +19,31 @@ function hooks.cancel(task, never_final)
   return require('workflows/run').cancel(task, never_final)
 end
 
+-- For outcomes.apply(), with a run or a step. Returns the kind of outcome to apply. If it has dealt with the outcome
+-- itself, it returns nothing, and then whether it archived the task.
+function hooks.settle(task, outcome, kind)
+  if kind == 'suspend' then return nil, require('workflows/run').suspend(task, unpack(outcome.run)) end
+  return kind
+end
+
+-- For an operator's action on a run. Returns nothing to leave the action to the caller, true if the run will
+-- clean up and end itself, or the reason why the action is refused.
+function hooks.before_action(task, action)
+  if action == 'cancel' then return require('workflows/run').cancel(task, request.token ~= nil) or nil end
+end
+
+-- How many runs the archive has.
+function hooks.count_archived()
+  return call('ZCARD', Q .. 'runs:failed')
+end
+
+-- Whether an archived task is a run. If so, the second value is its own retention.
+function hooks.is_run(id)
+  if call('HEXISTS', TASK .. id, 'run') == 0 then return false end
+  local message = require('runtime/message')
+  return true, message.read_number(call('HGET', TASK .. id, 'msg') or '', message.RETENTION)
+end
+
 -- The attempt ended in a wait.
 function hooks.suspend(task, ...)
   require('workflows/run').suspend(task, ...)
