@@ -23,6 +23,7 @@ end
 -- itself, it returns nothing, and then whether it archived the task.
 function hooks.settle(task, outcome, kind)
   if kind == 'suspend' then return nil, require('workflows/run').suspend(task, unpack(outcome.run)) end
+  if outcome.run and outcome.kind ~= 'suspend' then require('workflows/run').note(task, unpack(outcome.run)) end
   return kind
 end
 
