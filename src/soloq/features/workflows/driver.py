@@ -28,7 +28,7 @@ from soloq.model import tenancy
 from soloq.model.options import DEFAULTS
 from soloq.model.task import Task
 from soloq.store import messages
-from soloq.store.attempt_outcome import Attempt, RunAttemptOutcome
+from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.constants import MAX_BATCH, PIN
 from soloq.store.operations.enqueue import AdmitParams, admit_params_of, prepare_task
 from soloq.worker.execution.attempt import Attempt, RunAttempt
