@@ -100,7 +100,11 @@ class TaskLostError(TaskFailedError):
 
 
 class ResultTimeoutError(SoloqError, TimeoutError):
-    """The task had not finished when the wait for its result ended."""
+    """The task had not finished, or emitted its next event, when the wait ended."""
+
+
+class CursorExpiredError(SoloqError, LookupError):
+    """A stream no longer has the events that follow the cursor."""
 
 
 class HandlerNotFoundError(SoloqError, LookupError):

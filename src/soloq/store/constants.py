@@ -41,3 +41,18 @@ PIN = 6_000_000_000
 
 LONGEST_PIN = PIN + 100 * 365 * 86400
 """With the longest retention of a task's own. Go's durations end just after it."""
+
+STREAM_MAX_EVENTS = 10_000
+"""How many of its newest events a stream keeps."""
+
+STREAM_MAX_BYTES = 8 * 2**20
+"""How many bytes of them."""
+
+STREAM_MAX_EVENT_BYTES = 2**20
+"""The largest event, as JSON."""
+
+STREAM_KEPT_IDLE = 86400
+"""How many seconds the events of a live task are kept after the last one."""
+
+STREAM_KEPT_ENDED = 300
+"""How many seconds a stream outlives its task."""

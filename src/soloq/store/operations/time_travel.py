@@ -15,8 +15,10 @@ def _keys(store: Store, pattern: str) -> Operation[list[str]]:
 
 
 def advance(store: Store, seconds: float) -> Operation[None]:
-    """Also brings forward the expiry of timed locks and cooling keys, which Redis counts in real time."""
-    keys = (yield from _keys(store, "{*}:unique:*")) + (yield from _keys(store, "{*}:cooling:*"))
+    """Also brings forward the expiry of timed locks, cooling keys and streams, which is in real time."""
+    keys = []
+    for name in "unique", "cooling", "stream", "stream_head":
+        keys += yield from _keys(store, f"{{*}}:{name}:*")
     left = yield from store.scatter([("PTTL", key) for key in keys])
     skipped = round(seconds * 1000)
     yield from store.scatter(
