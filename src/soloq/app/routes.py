@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, get_args
@@ -133,6 +134,20 @@ class Routes:
         if pattern in self._routes:
             raise UsageError(f"this app already handles {pattern!r}: give one of the two another name")
         self._routes[pattern] = route
+
+    @contextmanager
+    def replaced(self, type: str, route: Route) -> Iterator[None]:
+        """For a while, `route` runs the tasks of this type, and of its aliases."""
+        before = self._routes.get(type)
+        types = [each for each, make in self._routes.items() if make is before] or [type]
+        self._routes.update(dict.fromkeys(types, lambda: route))
+        try:
+            yield
+        finally:
+            if before is None:
+                del self._routes[type]
+            else:
+                self._routes.update(dict.fromkeys(types, before))
 
     def find(self, type: str) -> Route | None:
         if type in self._routes:

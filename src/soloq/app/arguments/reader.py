@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -79,6 +79,10 @@ class CallReader:
         if len(args) + len(kwargs) != len(passed):
             return None
         return _Shortcut(len(args), tuple(kwargs), tuple(omitted.items()))
+
+    def call_instead(self, function: Callable[..., Any]) -> None:
+        """For a test's patch, which gets the arguments as the caller wrote them."""
+        self._function, self._has_shortcuts = function, False
 
     def call(self, task: Any) -> Any:
         """Make the call that a Task, or a stored message, stands for."""
