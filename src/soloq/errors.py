@@ -84,6 +84,22 @@ class KeyChangedError(TaskStateError):
     """A uniqueness key no longer has the `version` that the action named, so nothing was done."""
 
 
+class RunCleanedUpError(TaskStateError):
+    """The run's own code cleaned up after its failure. To run it again, choose to resume it or to rewind it."""
+
+
+class RunHeldError(SoloqError):
+    """A run's code does not match its journal, so it waits until it does. `summary` names no single step."""
+
+    def __init__(self, message: str, summary: str = "") -> None:
+        super().__init__(message)
+        self.summary = summary or message
+
+
+class UndoFailedError(SoloqError):
+    """An undo of a run failed for good. Running the run again finishes the undoing."""
+
+
 class TaskFailedError(SoloqError):
     """The task was archived. `error` and `traceback` are those stored by its last attempt."""
 

@@ -7,6 +7,8 @@
 
 local NEWEST, OLDER, CANCELLED = Q .. 'archived', Q .. 'archived:older', Q .. 'archived:cancelled'
 local PER_SECOND = 1e6
+-- Added to a run's score in `archived:cancelled`. No bound on the count drops a run, whose journal says what is done.
+local RUN_BAND = 1e10
 -- A damaged score must not overflow when it is multiplied.
 local LAST_SECOND = 9e9
 
@@ -60,7 +62,8 @@ end
 
 -- Other tools do not update the index of cancelled tasks. If they archived the task again, the times differ.
 local function was_cancelled(id, second)
-  return second ~= nil and tonumber(call('ZSCORE', CANCELLED, id)) == second
+  local score = second and tonumber(call('ZSCORE', CANCELLED, id))
+  return score ~= nil and score % RUN_BAND == second
 end
 
 local trim_is_due = false
@@ -70,9 +73,10 @@ local function trim()
   require('lifecycle/archive_limits').enforce()
 end
 
-local function add(id, cancelled)
+local function add(id, cancelled, is_run)
   local second = int_string(now_s)
   call('ZADD', NEWEST, second, id)
+  if is_run then second = int_string(now_s + RUN_BAND) end
   if cancelled then call('ZADD', CANCELLED, second, id) else call('ZREM', CANCELLED, id) end
   if not trim_is_due then on_commit(trim) end
   trim_is_due = true
@@ -107,6 +111,7 @@ return {
   NEWEST = NEWEST,
   OLDER = OLDER,
   CANCELLED = CANCELLED,
+  RUN_BAND = RUN_BAND,
   size = size,
   time_of = time_of,
   position_of = position_of,

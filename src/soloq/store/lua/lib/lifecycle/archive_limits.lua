@@ -3,6 +3,7 @@
 local archive = require('lifecycle/archive')
 local bytes = require('runtime/bytes')
 local exit = require('lifecycle/exit')
+local workflows = require('workflows/hooks')
 
 local SETTINGS, UNLOGGED = Q .. 'archive', Q .. 'archive:unlogged'
 local UNLOGGED_KEPT = 7 * 86400
@@ -33,34 +34,52 @@ local function drop_aged(limits)
   local oldest_kept = now_s - limits.max_age + 1
   local ids = bytes.first_to_delete(archive.ids_before(oldest_kept, MAX_BATCH))
   if #ids == 0 then return false end
-  drop(ids, 'age')
+  local aged = {}
+  for _, id in ipairs(ids) do
+    local is_run, retention = workflows.is_run(id)
+    local second = is_run and archive.time_of(id)
+    -- A run whose own retention is longer gets another `max_age`.
+    if second and (tonumber(call('HGET', TASK .. id, 'kept_until')) or second + retention) > now_s then
+      local was_cancelled = archive.was_cancelled(id, second)
+      call('HSETNX', TASK .. id, 'kept_until', int_string(second + retention))
+      archive.remove(id)
+      archive.add(id, was_cancelled, true)
+    else
+      append(aged, id)
+    end
+  end
+  drop(aged, 'age')
   return archive.count_before(oldest_kept) > 0
 end
 
 local function drop_cancelled(limits)
-  local indexed = call('ZCARD', archive.CANCELLED)
-  if indexed == 0 then return false end
+  if call('EXISTS', archive.CANCELLED) == 0 then return false end
+  local indexed = call('ZCOUNT', archive.CANCELLED, '-inf', '(' .. int_string(archive.RUN_BAND))
   -- Entries that are left over from tasks that other tools removed go too, once they are the oldest.
   local _, oldest = archive.range(0, 1)
+  local runs_from = oldest[1] and '(' .. int_string(archive.RUN_BAND + oldest[1]) or '+inf'
+  call('ZREMRANGEBYSCORE', archive.CANCELLED, int_string(archive.RUN_BAND), runs_from)
   local stale = oldest[1] and call('ZCOUNT', archive.CANCELLED, '-inf', '(' .. int_string(oldest[1])) or indexed
   local excess = math.max(stale, indexed - limits.max_cancelled)
   if excess == 0 then return false end
   local ids = bytes.first_to_delete(call('ZRANGE', archive.CANCELLED, 0, math.min(excess, MAX_BATCH) - 1))
   local cancelled = {}
   for _, id in ipairs(ids) do
-    if archive.was_cancelled(id, archive.time_of(id)) then append(cancelled, id) end
+    if archive.was_cancelled(id, archive.time_of(id)) and not workflows.is_run(id) then append(cancelled, id) end
   end
   call('ZREM', archive.CANCELLED, unpack(ids))
   drop(cancelled, 'cancelled')
   return excess > #ids
 end
 
--- The field `skip` is the last of the cancelled tasks that come before the oldest failure.
+-- The field `skip` is the last of the cancelled tasks and runs that come before the oldest failure.
 local function drop_surplus(limits)
-  local excess = limits.max_count and archive.size() - call('ZCARD', archive.CANCELLED) - limits.max_count or 0
+  if not limits.max_count then return false end
+  local cancelled = call('ZCOUNT', archive.CANCELLED, '-inf', '(' .. int_string(archive.RUN_BAND))
+  local excess = archive.size() - cancelled - workflows.count_archived() - limits.max_count
   if excess <= 0 then return false end
   local skip = call('HGET', SETTINGS, 'skip')
-  local start = skip and call('HGET', SETTINGS, 'skip_time') == call('ZSCORE', archive.CANCELLED, skip)
+  local start = skip and tonumber(call('HGET', SETTINGS, 'skip_time')) == archive.time_of(skip)
     and archive.position_of(skip) or -1
   -- Mostly the first tasks are failures, and there is no need to read further.
   local ids, times = archive.range(start + 1, math.min(excess + MAX_BATCH / 10, MAX_BATCH))
@@ -68,7 +87,7 @@ local function drop_surplus(limits)
   local failures, passed = {}, nil
   for index, id in ipairs(ids) do
     if #failures == excess then break end
-    if archive.was_cancelled(id, times[index]) then passed = index else append(failures, id) end
+    if archive.was_cancelled(id, times[index]) or workflows.is_run(id) then passed = index else append(failures, id) end
   end
   if passed then call('HSET', SETTINGS, 'skip', ids[passed], 'skip_time', int_string(times[passed])) end
   -- Within one second, a failure can have been added before the skipped tasks.

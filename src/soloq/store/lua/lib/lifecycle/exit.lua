@@ -47,14 +47,15 @@ local function note_cancel(id)
   if last == '' or last == CANCELLED then message.note_error(id, CANCELLED) end
 end
 
-local function keep_record(id, state, retention, outcome)
+local function keep_record(task, state, retention, outcome)
+  local id = task.id
   local hash = TASK .. id
   local completed = require('lifecycle/completed')
   if state == 'archived' then
     completed.clear_live_fields(hash)
     -- Go may archive the task again, so `ended` counts only while its second is the task's score in the archive.
     call('HSET', hash, 'state', state, 'ended', outcome .. ' ' .. int_string(now_s))
-    return require('lifecycle/archive').add(id, outcome == 'cancelled')
+    return require('lifecycle/archive').add(id, outcome == 'cancelled', task.run)
   end
   call('ZADD', Q .. state, completed.write(hash, call('HGET', hash, 'msg'), retention), id)
 end
@@ -80,7 +81,7 @@ function leave(task, outcome, details)
   if task.exit_hooks then require('lifecycle/exit_hooks').run(task, outcome, is_kept and state) end
 
   if is_kept then
-    keep_record(task.id, state, retention, outcome)
+    keep_record(task, state, retention, outcome)
   else
     if task.tags then require('tags/index').remove(task.id, task.tags) end
     call('DEL', TASK .. task.id)
