@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from soloq.errors import (
     ConflictError,
+    CursorExpiredError,
     DuplicateTaskError,
     HandlerNotFoundError,
     KeyChangedError,
@@ -18,6 +19,8 @@ from soloq.errors import (
     QueueNotFoundError,
     ResultTimeoutError,
     RevokeTask,
+    RunCleanedUpError,
+    RunHeldError,
     ServerNotFoundError,
     SkipRetry,
     Snooze,
@@ -32,6 +35,7 @@ from soloq.errors import (
     TaskNotFoundError,
     TaskStateError,
     TaskTimeoutError,
+    UndoFailedError,
     UsageError,
 )
 
@@ -45,6 +49,7 @@ if TYPE_CHECKING:
     from soloq.features.limits.declaration import Limit
     from soloq.features.schedules.declaration import Schedule
     from soloq.features.schedules.scheduler import Scheduler
+    from soloq.features.streams.values import DataEvent, EndEvent, RetryEvent, StreamEvent
     from soloq.features.workflows.timeline import Stage, StepInfo, Timeline, Watcher
     from soloq.info import FailedAttempt, Outcome, Progress, TaskInfo, TaskState, WaitReason
     from soloq.inspector.inspector import Inspector
@@ -61,18 +66,22 @@ _HOMES = {
     "App": "app.app",
     "BulkResult": "snapshots",
     "Client": "client.client",
+    "DataEvent": "features.streams.values",
+    "EndEvent": "features.streams.values",
+    "FailedAttempt": "info",
     "Inspector": "inspector.inspector",
     "KeyInfo": "snapshots",
     "Limit": "features.limits.declaration",
     "Outcome": "info",
     "Page": "snapshots",
     "Progress": "info",
-    "FailedAttempt": "info",
     "QueueInfo": "snapshots",
+    "RetryEvent": "features.streams.values",
     "Schedule": "features.schedules.declaration",
     "Scheduler": "features.schedules.scheduler",
     "Stage": "features.workflows.timeline",
     "StepInfo": "features.workflows.timeline",
+    "StreamEvent": "features.streams.values",
     "Task": "model.task",
     "TaskContext": "app.context",
     "TaskFilter": "model.task_filter",
@@ -95,7 +104,10 @@ __all__ = [
     "BulkResult",
     "Client",
     "ConflictError",
+    "CursorExpiredError",
+    "DataEvent",
     "DuplicateTaskError",
+    "EndEvent",
     "FailedAttempt",
     "HandlerNotFoundError",
     "Inspector",
@@ -113,7 +125,10 @@ __all__ = [
     "QueueNotEmptyError",
     "QueueNotFoundError",
     "ResultTimeoutError",
+    "RetryEvent",
     "RevokeTask",
+    "RunCleanedUpError",
+    "RunHeldError",
     "Schedule",
     "Scheduler",
     "ServerNotFoundError",
@@ -125,6 +140,7 @@ __all__ = [
     "StoreError",
     "StoreFullError",
     "StoreUnavailableError",
+    "StreamEvent",
     "Task",
     "TaskCancelledError",
     "TaskContext",
@@ -141,6 +157,7 @@ __all__ = [
     "TaskStateError",
     "TaskTimeoutError",
     "Timeline",
+    "UndoFailedError",
     "Unique",
     "UsageError",
     "WaitReason",

@@ -85,7 +85,7 @@ class KeyChangedError(TaskStateError):
 
 
 class RunCleanedUpError(TaskStateError):
-    """The run's own code cleaned up after its failure. To run it again, choose to resume it or to rewind it."""
+    """The run's own code cleaned up after its failure. To run it again, resume it or rewind it."""
 
 
 class RunHeldError(SoloqError):
