@@ -1,0 +1,28 @@
+-- What the core and workflows tell streams.
+
+local log = require('streams/log')
+
+local ENDINGS = { succeeded = 'succeeded', failed = 'failed', archived = 'failed', cancelled = 'cancelled' }
+
+-- For exit.leave(), with a task that has a stream.
+local function ended(task, outcome)
+  if outcome == 'absorbed' then
+    -- Its readers follow its alias.
+    log.open(require('unique/keys').record_of(task.name).holder)
+    publish('streams', task.id)
+  elseif require('lifecycle/tasks').LIVE[task.state] then
+    log.finish(task.id, ENDINGS[outcome] or 'deleted')
+  end
+end
+
+-- Adds the JSON values that a run's body emitted. Returns the other queue to which they must be relayed, if any.
+local function emit(run_id, values)
+  local routing = require('streams/routing')
+  local target, queue = routing.destination(run_id)
+  local start, entries = log.entry('d', (target ~= run_id or queue ~= '') and run_id or '', ''), {}
+  for index = 1, #values do entries[index] = start .. values[index] end
+  routing.send(target, queue, entries)
+  return queue ~= '' and queue
+end
+
+return { ended = ended, emit = emit }
