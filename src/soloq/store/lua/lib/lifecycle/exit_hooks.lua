@@ -4,6 +4,10 @@
 -- By name: function(task, outcome, the state that keeps its record or false). See exit.leave().
 local HOOKS = {}
 
+function HOOKS.stream(task, outcome)
+  require('streams/hooks').ended(task, outcome)
+end
+
 -- The task must exist, and may be running. Its hooks run again when a record that was kept is deleted.
 local function subscribe(id, name)
   if not HOOKS[name] then error('lifecycle/exit_hooks.lua has no hook ' .. name) end
