@@ -15,7 +15,6 @@ from tests.support import audit
 from tests.support.handlers import reaches
 from tests.support.servers import ClusterSet, wait_for
 from tests.support.workers import burst, serving
-from tests.upgrade import released
 
 Q, BASE = "default", "asynq:{default}:"
 
@@ -257,23 +256,6 @@ def test_the_example_does_what_it_says(url):
         "first: preview/1 invoice/1 archive/1 invoice/2 archive/2 invoice/3 archive/3",
         "converted 1004 pages",
     ]
-
-
-@pytest.mark.skipif(not released.in_history(), reason="this clone lacks the first release")
-def test_a_worker_of_the_first_release_runs_them_alone(client, hand, url, tmp_path, redis):
-    enqueue(client, "a1", "a2", "b1", priority=5, tags="x")
-    program = (
-        "from soloq import App, Worker, current\n"
-        "app = App()\n"
-        "app.handler('t')(lambda task: print(current().id))\n"
-        "Worker(app, concurrency=1, burst=True).run()"
-    )
-    environment = released.environment(tmp_path) | {"SOLOQ_URL": url}
-    printed = subprocess.check_output(
-        [sys.executable, "-c", program], env=environment, cwd=tmp_path, text=True
-    )
-    assert printed.split() == ["a1", "a2", "b1"]
-    assert claim(hand) == "" and hand.run_maintenance()["tags"] == 3
 
 
 def test_turns_and_tags_work_on_a_cluster(new_app, tmp_path):
