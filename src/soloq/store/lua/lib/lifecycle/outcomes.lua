@@ -42,10 +42,6 @@ function by_kind.limited(task, outcome)
   require('limits/hooks').wait(task, outcome)
 end
 
-function by_kind.suspend(task, outcome)
-  require('workflows/hooks').suspend(task, unpack(outcome.run))
-end
-
 function by_kind.revoke(task)
   exit.leave(task, 'revoked')
   counters.add(1, 0)
@@ -92,7 +88,6 @@ end
 
 local function apply(task, outcome)
   local hash, kind = TASK .. task.id, outcome.kind
-  if outcome.run and kind ~= 'suspend' then require('workflows/hooks').save_progress(task, unpack(outcome.run)) end
   -- A step that keeps no record gives its result only to its watchers.
   if outcome.result and outcome.retention ~= constants.PIN then call('HSET', hash, 'result', ARGV[outcome.result]) end
   if outcome.progress then call('HSET', hash, 'progress', outcome.progress) end
@@ -108,6 +103,11 @@ local function apply(task, outcome)
   if task.cancel and kind ~= 'complete' and kind ~= 'revoke' and kind ~= 'unreadable' then
     if IS_FAILURE[kind] then require('runtime/message').note_error(task.id, outcome.error) end
     kind = 'cancel'
+  end
+  if task.watched or task.run or outcome.run then
+    local is_archived
+    kind, is_archived = require('workflows/hooks').settle(task, outcome, kind)
+    if not kind then return is_archived end
   end
   return by_kind[kind](task, outcome)
 end
