@@ -18,6 +18,11 @@ def model(**fields):
     return pydantic.create_model("Model", **fields)
 
 
+def hiding(**fields):
+    config = pydantic.ConfigDict(hide_input_in_errors=True, extra="forbid")
+    return pydantic.create_model("Model", __config__=config, **fields)
+
+
 Old, New = enum.Enum("Old", {"A": "a"}), enum.Enum("New", {"A": "a", "B": "b"})
 A, B, C = (msgspec.defstruct(name, [], tag=True) for name in "ABC")
 
@@ -34,6 +39,9 @@ A, B, C = (msgspec.defstruct(name, [], tag=True) for name in "ABC")
         (model(kind=Old), newer := model(kind=New), newer(kind=New.B)),
         (model(kind=Literal["a"]), newer := model(kind=Literal["a", "b"]), newer(kind="b")),
         (model(a=int), newer := model(a=int, b=(int, 0)), newer(a=1, b=0)),
+        (hiding(kind=Old), newer := hiding(kind=New), newer(kind=New.B)),
+        (hiding(a=int), newer := hiding(a=int, b=(int, 0)), newer(a=1, b=0)),
+        (hiding(kind=Literal["a"]) | hiding(n=int), newer := hiding(kind=str), newer(kind="b")),
     ],
 )
 def test_an_old_worker_puts_back_a_value_that_is_new_to_it(old, new, value):
@@ -44,6 +52,10 @@ def test_an_old_worker_puts_back_a_value_that_is_new_to_it(old, new, value):
 def test_a_value_of_the_wrong_type_is_still_archived():
     with pytest.raises(PayloadError, match="Expected `int`"):
         echo(int).run(echo(str).task("Invalid"))
+    # pydantic quotes the input, which here reads like its error for a new value.
+    newer = model(a=str)
+    with pytest.raises(PayloadError, match="valid integer"):
+        echo(model(a=int)).run(echo(newer).task(newer(a="Invalid value [type=enum,")))
 
 
 def test_a_handler_puts_back_a_new_value_too(app, client):

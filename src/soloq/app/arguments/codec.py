@@ -49,13 +49,14 @@ def _best_member(decoders: Sequence[Callable[[bytes], Any]], stored: Any) -> Any
         try:
             value = decode(data)
         except msgspec.ValidationError as error:
-            errors.append(str(error))
+            errors.append(error)
             continue
         if encoding.encode_in_order(value) == data:
             return value
         fits.append((value, decode))
     if not fits:
-        raise ValueError(f"No member of the union fits: {'; '.join(errors)}")
+        text = f"No member of the union fits: {'; '.join(map(str, errors))}"
+        raise ValueError(text) from ExceptionGroup("its members' errors", errors)
     return min(fits, key=lambda fit: any(dropped_fields(data, *fit)))[0]
 
 

@@ -16,23 +16,31 @@ from soloq.model import encoding
 Place: TypeAlias = tuple[str | int, ...]
 
 _PROBE = "\0probe"
-# How msgspec and pydantic refuse a value that is not among a Literal's, an enum's or a tagged union's.
-_NEW_VALUE = re.compile(r"\bInvalid (enum )?value |\[type=(literal_error|enum|union_tag_invalid),")
-_NEW_FIELD = re.compile(r"\bObject contains unknown field |\[type=extra_forbidden,")
+# pydantic's types for each refusal, and msgspec's wording, since its errors have only their text.
+_NEW_VALUE = {"literal_error", "enum", "union_tag_invalid"}, re.compile(r"Invalid (enum )?value ")
+_NEW_FIELD = {"extra_forbidden"}, re.compile(r"Object contains unknown field ")
 
 
 class UnfitPayloadError(PayloadError):
     """A stored payload does not fit its handler, so running it again cannot help."""
 
 
+def _refuses(error: BaseException, types: set[str], wording: re.Pattern[str]) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return any(_refuses(member, types, wording) for member in error.exceptions)
+    if hasattr(error, "error_count"):
+        return any(detail["type"] in types for detail in error.errors())  # type: ignore[attr-defined]
+    return _refuses(error.__cause__, types, wording) if error.__cause__ else bool(wording.match(str(error)))
+
+
 def is_new_value(error: Exception) -> bool:
     """Whether a newer version of the code may well accept the value that `error` refuses."""
-    return isinstance(error, notes.UnknownTypeError) or bool(_NEW_VALUE.search(str(error)))
+    return isinstance(error, notes.UnknownTypeError) or _refuses(error, *_NEW_VALUE)
 
 
 def error_for(task: str, error: Exception) -> PayloadError | HandlerNotFoundError:
     """A worker puts a task back for a HandlerNotFoundError, and archives it for an UnfitPayloadError."""
-    if is_new_value(error) or _NEW_FIELD.search(str(error)):
+    if is_new_value(error) or _refuses(error, *_NEW_FIELD):
         return HandlerNotFoundError(f"task {task!r} does not know all that the payload holds: {error}")
     return UnfitPayloadError(f"the payload does not fit task {task!r}: {error}")
 
