@@ -14,8 +14,15 @@ from tests.support.proxy import Proxy
 from tests.support.servers import RedisServer, wait_for
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--shipped-lua", action="store_true", help="run scripts without the check of their slots"
+    )
+
+
 def pytest_configure(config):
-    slots.enforce()
+    if not config.getoption("shipped_lua"):
+        slots.enforce()
     config.addinivalue_line("markers", "long: `make test` leaves it to `make test-long`")
     config.addinivalue_line("markers", "spoils_store: the test leaves the store inconsistent on purpose")
 
