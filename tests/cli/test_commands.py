@@ -39,7 +39,7 @@ def test_a_misspelt_queue_is_not_paused_and_does_not_stop_the_others(soloq, clie
     assert "Did you mean 'default'" in soloq("queue pause defualt default", exits=3).stderr
     assert [(info.queue, info.paused) for info in inspector.stats()] == [(Q, True)]
     assert soloq.json("queue unpause default") == [{"queue": Q, "paused": False, "changed": True}]
-    assert "already running" in soloq("queue resume default").stdout
+    assert "running already" in soloq("queue resume default").stdout
 
 
 def test_a_queue_with_tasks_is_removed_only_by_force_and_with_consent(soloq, client, inspector):
@@ -72,7 +72,7 @@ def test_a_listing_has_pages_with_or_without_a_type(soloq, client):
 
 def test_tasks_are_named_by_option_or_argument_and_found_in_any_queue(soloq, client, inspector):
     first, second, third = fill(client, 3, queue="low")
-    assert soloq("task archive -q low -i", first).stdout == "Archived 1 task.\n"
+    assert soloq("task archive -q low -i", first).stdout.endswith("” in queue “low”.\n")
     soloq("task cancel", second, third)
     soloq("task run", first)
     assert "it is pending" in soloq("task run", first, second, exits=4).stderr
@@ -97,7 +97,9 @@ def test_a_task_is_rescheduled_and_edited(soloq, client, inspector):
 
 def test_bulk_commands_count_and_only_deleting_needs_consent(soloq, client, inspector):
     fill(client, 6, "ab")
-    assert soloq("task archiveall -q default -s pending -t a").stdout == "Archived 3 tasks.\n"
+    assert (
+        soloq("task archiveall -q default -s pending -t a").stdout == "Archived 3 tasks in queue “default”.\n"
+    )
     assert soloq.json("task cancelall -s pending") == {
         "done": 3,
         "skipped": 0,
@@ -107,7 +109,7 @@ def test_bulk_commands_count_and_only_deleting_needs_consent(soloq, client, insp
     }
     soloq("task runall -s archived")
     assert "the 6 pending tasks" in soloq("task deleteall -s pending", exits=2, input="y\n").stderr
-    assert soloq("task deleteall -s pending --yes").stdout == "Deleted 6 tasks.\n"
+    assert soloq("task deleteall -s pending --yes").stdout == "Deleted 6 tasks in queue “default”.\n"
     assert "cannot run pending" in soloq("task runall -s pending", exits=2).stderr
 
 
@@ -122,7 +124,10 @@ def test_a_bulk_command_says_what_it_skipped(soloq, client, hand):
     for _ in range(8):
         put(client, hand, "archived", unique=True)
     result = soloq("task runall -s archived", exits=4)
-    assert result.stdout == "Queued 1 task. Skipped 7.\n" and result.stderr.count("uniqueness key") == 5
+    assert (
+        result.stdout == "Queued 1 task in queue “default”. Skipped 7.\n"
+        and result.stderr.count("uniqueness key") == 5
+    )
 
 
 def test_groups_servers_and_schedules_of_go_are_shown(soloq, go, inspector):
@@ -221,7 +226,7 @@ def test_the_default_queues_tasks_do_not_pass_for_all(soloq, client, command):
 def test_running_a_task_that_waits_for_a_limit_says_that_it_still_applies(soloq, client, hand, command):
     client.enqueue(Task("t"), task_id="held")
     hand.settle(*hand.claim(), "limited", delay=600_000)
-    assert "Queued 1 task. Limits still apply" in soloq(command).stdout
+    assert "“default”. Limits still apply" in soloq(command).stdout
 
 
 def test_the_start_of_an_id_is_not_called_a_task_that_is_gone(soloq, client, inspector):

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from soloq import DuplicateTaskError, Task, TaskNotFoundError, TaskStateError, Unique, UsageError
-from soloq.store.inspection.actions import STATES_FOR
+from soloq.model.task_actions import STATES_FOR
 from tests.inspector.states import BASE, STATES, Q, fill, ids, put
 from tests.support.servers import wait_for
 from tests.support.workers import serving
@@ -19,7 +19,7 @@ def test_each_action_moves_a_task_or_names_the_state_that_forbids_it(inspector, 
         redis.flushall()
         id, act = put(client, hand, state), getattr(inspector, f"{action}_task")
         if state in STATES_FOR[action]:
-            act(Q, id)
+            act(Q, id, state=state if state == "completed" else None)
         else:
             with pytest.raises(TaskStateError, match=f"cannot {action} .* it is {state}"):
                 act(Q, id)
@@ -102,7 +102,7 @@ def test_a_grouped_task_that_is_run_by_hand_stays_out_of_its_group(inspector, cl
 def test_a_completed_task_that_runs_again_has_no_old_result(inspector, client, hand, redis):
     id = put(client, hand, "completed")
     redis.hset(f"{BASE}t:{id}", "result", "old")
-    inspector.run_task(Q, id)
+    inspector.run_task(Q, id, state="completed")
     task = inspector.task(Q, id)
     assert (task.result, task.completed_at, task.payload) == (None, None, b"x")
 

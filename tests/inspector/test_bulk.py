@@ -5,7 +5,7 @@ import pytest
 
 from soloq import Client, DuplicateTaskError, QueueNotEmptyError, StoreError, Task, Unique
 from soloq.inspector.inspector import Inspector
-from soloq.store.inspection.actions import STATES_FOR
+from soloq.model.task_actions import STATES_FOR
 from tests.inspector.states import BASE, STATES, Q, fill, ids, put, put_one_of_each
 from tests.support.proxy import Proxy
 

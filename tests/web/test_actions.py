@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from soloq import DuplicateTaskError, Task, Unique
-from soloq.store.inspection.actions import STATES_FOR
+from soloq.model.task_actions import STATES_FOR
 
 CASES = [(do, state) for do in ("run", "archive", "delete") for state in STATES_FOR[do]]
 AFTER = {"run": ["pending"], "archive": ["archived"], "delete": []}
@@ -21,10 +21,11 @@ def listing(visitor, state="pending", **query):
 @pytest.mark.parametrize("scope", ["", " selected", " all"])
 def test_each_action_works_on_one_a_selection_and_all(app, visitor, every_state, do, state, scope):
     page = listing(visitor, state).press(do.title() + scope, picked=[0] if scope == " selected" else [])
-    if do == "delete" or scope == " all":
+    if do == "delete" or scope == " all" or (do, state) == ("run", "completed"):
         assert states(app, state) == [state]
         page = page.press(do.title())
-    assert page.notice.endswith(" 1 task.") and f"No {state} tasks" in page.text
+    subject = "1 task" if scope == " all" else f"task “{state}”"
+    assert page.notice.endswith(f" {subject} in queue “default”.") and f"No {state} tasks" in page.text
     assert states(app, state) == AFTER[do]
 
 
@@ -34,7 +35,7 @@ def test_a_running_task_can_only_be_cancelled(app, visitor, every_state):
         *("Search", "Cancel all", "Cancel", "Cancel selected", "Select none")
     ]
     page = page.press("Cancel")
-    assert "cancelling" in page.text and page.notice.startswith("Asked 1 running task to stop. ")
+    assert "cancelling" in page.text and page.notice.startswith("Asked running task “active” in ")
     assert app.inspector.task("default", "active").cancel_requested
 
 
@@ -43,7 +44,7 @@ def test_a_selection_leaves_the_others_and_tells_of_what_it_skipped(app, visitor
     page = listing(visitor)
     app.inspector.delete_task("default", "c")
     assert page.press("Archive selected", picked=[0, 2, 3]).notice.startswith(
-        "Archived 2 tasks. Skipped 1 task that had left the pending state. "
+        "Archived 2 tasks in queue “default”. Skipped 1 task that had left the pending state. "
     )
     assert [states(app, id) for id in "abd"] == [["archived"], ["pending"], ["archived"]]
 
@@ -63,7 +64,7 @@ def test_an_empty_selection_is_not_taken_for_all(app, visitor, every_state):
 
 def test_deleting_a_task_from_its_page_returns_to_its_list_and_says_so_once(visitor, every_state):
     page = visitor.open("/find", id="retry").press("Delete").press("Delete")
-    assert "No retry tasks" in page.text and page.notice == "Deleted 1 task."
+    assert "No retry tasks" in page.text and page.notice == "Deleted task “retry” in queue “default”."
     assert visitor.open().notice == ""
 
 
@@ -111,7 +112,7 @@ def test_freeing_a_held_key_cancels_its_tasks(app, visitor):
     question = visitor.open("/unique").follow("job").press("Cancel tasks")
     assert "archived as cancelled" in question.text
     page = question.press("Cancel tasks")
-    assert page.status == 200 and page.notice == "Cancelled 3 tasks. The key is free."
+    assert page.status == 200 and page.notice == "Cancelled 3 tasks in queue “default”. Key “job:” is free."
     assert [states(app, handle.id) for handle in handles] == [["archived"]] * 3
 
 
@@ -135,18 +136,8 @@ def test_a_button_skips_a_task_that_has_left_the_state_shown(app, hand, visitor,
     app.inspector.run_task("default", "retry")
     hand.settle(*hand.claim())
     page = page.press(do).press(do) if do == "Delete" else page.press(do)
-    assert page.notice.startswith("Skipped 1 task that had left the retry state.")
+    assert page.notice.startswith("Skipped task “retry” in queue “default” that had left the retry state.")
     assert states(app, "retry") == ["completed"]
-
-
-def test_all_gives_a_count_and_asks_again_if_that_has_grown(app, visitor):
-    app.client.enqueue_many([Task("job", delay=600)] * 2)
-    question = listing(visitor, "scheduled").press("Delete all")
-    assert "Delete the 2 scheduled tasks in queue “default”?" in question.text
-    app.client.enqueue_many([Task("job", delay=600)] * 3)
-    question = question.press("Delete")
-    assert "There are now 5, not 2." in question.text and app.inspector.count("default", "scheduled") == 5
-    assert question.press("Delete").notice == "Deleted 5 tasks."
 
 
 def test_running_a_task_past_its_deadline_is_refused_and_keeps_its_error(app, hand, advance, visitor):
@@ -161,8 +152,8 @@ def test_cancelling_a_running_holder_does_not_call_its_key_free(client, hand, vi
     client.enqueue_many([Task("job", unique=Unique.serial())] * 2)
     hand.claim()
     notice = visitor.open("/unique").press("Cancel tasks").press("Cancel tasks").notice
-    assert notice.startswith("Cancelled 1 task. Asked 1 running task to stop.")
-    assert notice.endswith("It keeps the key until then.")
+    assert notice.startswith("Cancelled 1 task in queue “default”. Asked 1 running task ")
+    assert notice.endswith("It keeps key “job:” until then.")
 
 
 def test_a_refresh_does_not_use_up_the_message_of_an_action(app, visitor):

@@ -28,7 +28,7 @@ def test_scripts_read_json(app, visitor, every_state):
 
 def test_scripts_act_without_being_asked_and_hear_of_refusals(app, visitor, every_state):
     done = visitor.http.post("/act/tasks?do=delete&queue=default&all=archived", headers=SCRIPT)
-    assert (done.status_code, done.json()) == (200, {"message": "Deleted 1 task."})
+    assert (done.status_code, done.json()) == (200, {"message": "Deleted 1 task in queue “default”."})
     assert app.inspector.find("archived") == []
     assert (
         visitor.http.post("/act/tasks?do=delete&queue=default&id=active", headers=SCRIPT).status_code == 409

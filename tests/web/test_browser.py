@@ -1,69 +1,16 @@
 """What only a real browser can show: scripts, the content security policy, layout and the keyboard."""
 
-import os
-import shutil
-from contextlib import ExitStack
-
 import pytest
-from fastapi import FastAPI
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from starlette.responses import HTMLResponse
 
 from soloq import Task, Unique
 from soloq.inspector.inspector import Inspector
 from soloq.presentation.display import STATES
-from soloq.web import Dashboard, Password
 from tests.support.proxy import Proxy
 from tests.support.sample_workflow import Publishing
+from tests.web.browsing import QUIET, button, confirm  # noqa: F401
 from tests.web.visitor import HOSTILE, served
-
-QUIET = (
-    "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
-)
-QUICK_REFRESH = "localStorage.soloq ??= JSON.stringify({refresh: 0.3})"
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    if not (program := next(filter(None, map(shutil.which, names)), None)):
-        (pytest.fail if os.environ.get("SOLOQ_REQUIRE_TOOLS") == "1" else pytest.skip)(
-            "Chromium is not on PATH"
-        )
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET.split())
-
-
-@pytest.fixture
-def browse(browser, app):
-    """Opens the dashboard, mounted behind a password. Any complaint of the browser's fails the test."""
-    complaints = []
-
-    def browse(path="", source=app, expected="no error is", **options):
-        api = FastAPI()
-        api.mount("/ops/queues", Dashboard(source, auth=Password("secret")))
-        base = f"{stack.enter_context(served(api))}/ops/queues/"
-        credentials = {"username": "me", "password": "secret"}
-        context = stack.enter_context(
-            browser.new_context(base_url=base, http_credentials=credentials, **options)
-        )
-        page = context.new_page()
-        page.add_init_script(QUICK_REFRESH)
-        page.on("console", lambda message: expected in message.text or complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-        page.on("dialog", lambda dialog: complaints.append(dialog.message) or dialog.dismiss())
-        page.goto(path)
-        return page
-
-    with ExitStack() as stack:
-        yield browse
-    assert complaints == []
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def test_every_page_fits_a_phone_and_keeps_hostile_text_as_text(app, every_state, browse):
@@ -115,7 +62,7 @@ def test_a_page_follows_the_store_but_holds_still_under_a_selection(app, browse)
     assert app.inspector.queue_info("default").pending == 5
     button(page, "Delete selected").click()
     button(page.locator("dialog"), "Delete").click()
-    expect(page.locator("#toast")).to_have_text("Deleted 3 tasks.")
+    expect(page.locator("#toast")).to_have_text("Deleted 3 tasks in queue “default”.")
     expect(rows.locator("a.mono")).to_have_text(["b", "e"])
     expect(button(page, "Delete all")).to_be_visible()
 
@@ -175,12 +122,6 @@ def states(app, ids):
     return [app.inspector.task("default", id).state for id in ids]
 
 
-def confirm(page, name):
-    """Press a button of the dialog, as a new press even if the last one was on the same spot."""
-    page.wait_for_function("() => performance.now() > (lastPress?.guardedUntil ?? 0)")
-    button(page.locator("dialog"), name).click()
-
-
 def test_a_selection_is_kept_by_id_across_pages_and_going_back(app, browse):
     ids = [f"t{n:02}" for n in range(30)]
     app.client.enqueue_many([Task("job", task_id=id) for id in ids])
@@ -199,7 +140,7 @@ def test_a_selection_is_kept_by_id_across_pages_and_going_back(app, browse):
     expect(page.locator("#picked .chip")).to_have_text(["t02", "t03", "t29"])
     expect(page.locator("#picked")).to_be_in_viewport()
     button(page, "Archive selected").click()
-    expect(page.locator("#toast")).to_have_text("Archived 3 tasks.")
+    expect(page.locator("#toast")).to_have_text("Archived 3 tasks in queue “default”.")
     expect(page.locator("#picked")).to_be_hidden()
     assert {task.id for task in app.inspector.tasks("default", "archived")} == {"t02", "t03", "t29"}
 
@@ -215,7 +156,7 @@ def test_selected_tasks_that_succeeded_meanwhile_do_not_run_again(app, hand, bro
         hand.settle(attempt)
     button(page, "Run selected").click()
     expect(page.locator("#toast")).to_contain_text(
-        "Queued 1 task. Skipped 2 tasks that had left the retry state."
+        "Queued 1 task in queue “default”. Skipped 2 tasks that had left the retry state."
     )
     assert states(app, "abc") == ["completed", "completed", "pending"]
 
@@ -254,14 +195,14 @@ def test_a_tap_does_nothing_if_the_list_has_just_moved(app, browse, change):
 
     page.evaluate("window.now = 1000")
     archive.tap()
-    expect(page.locator("#toast")).to_have_text("Archived 1 task.")
+    expect(page.locator("#toast")).to_have_text("Archived task “c” in queue “default”.")
     assert states(app, "bc") == ["pending", "archived"]
 
 
 def test_a_double_click_is_one_action(app, browse):
     app.client.enqueue_many([Task("job", task_id=id) for id in "abc"])
     page = browse("queue?queue=default")
-    press_twice(page, button(page, "Archive").first, "Archived 1 task.")
+    press_twice(page, button(page, "Archive").first, "Archived task “a”")
     assert states(app, "abc") == ["archived", "pending", "pending"]
     press_twice(page, button(page, "Pause"), "Paused")
     assert app.inspector.queue_info("default").paused
@@ -285,7 +226,9 @@ def test_a_key_is_asked_about_again_whenever_it_has_changed(app, hand, browse):
     expect(dialog).to_contain_text("Cancel the 3 tasks of key")
     assert posts[0].info().state == "pending"
     confirm(page, "Cancel tasks")
-    expect(page.locator("#toast")).to_have_text("Cancelled 3 tasks. The key is free.")
+    expect(page.locator("#toast")).to_have_text(
+        "Cancelled 3 tasks in queue “ledger”. Key “account 1” is free."
+    )
 
     button(page, "Cancel tasks").filter(visible=True).click()
     expect(dialog).to_contain_text("Cancel the 1 task of key “order 7”?")
@@ -294,7 +237,7 @@ def test_a_key_is_asked_about_again_whenever_it_has_changed(app, hand, browse):
     expect(dialog).to_contain_text("has changed since it was shown")
     assert app.inspector.key(task).cooling
     confirm(page, "End cooling")
-    expect(page.locator("#toast")).to_have_text("Freed the key.")
+    expect(page.locator("#toast")).to_have_text("Freed key “order 7”.")
     assert (app.inspector.key(task), charge.info().state) == (None, "completed")
 
 
@@ -306,6 +249,7 @@ def test_a_search_goes_on_by_itself_and_its_matches_are_acted_on(app, browse, mo
     page.get_by_label("Type or prefix").fill("mail ")
     page.get_by_label("Payload or error").fill(" ann ")
     page.keyboard.press("Enter")
+    page.get_by_role("link", name="the type mail*").click()
     expect(page.locator("#matches")).to_have_text(
         "30 pending tasks of type “mail*” containing “ann” of 1,500"
     )
@@ -317,7 +261,7 @@ def test_a_search_goes_on_by_itself_and_its_matches_are_acted_on(app, browse, mo
         "Archive the 30 pending tasks of type “mail*” containing “ann”"
     )
     confirm(page, "Archive")
-    expect(page.locator("#toast")).to_have_text("Archived 30 tasks.")
+    expect(page.locator("#toast")).to_have_text("Archived 30 tasks in queue “default”.")
     page.get_by_role("link", name="Clear").click()
     expect(page.locator(".pager")).to_contain_text("of 1,470")
     expect(page.get_by_label("Payload or error")).to_have_value("")

@@ -130,7 +130,7 @@ def test_an_action_must_come_from_the_dashboards_own_pages(app, visitor, headers
 
 def test_a_get_changes_nothing(app, visitor):
     app.client.enqueue(Task("job"))
-    assert visitor.open(PAUSE).status == 405
+    assert visitor.open(PAUSE).notice.startswith("Nothing was done.")
     assert not paused(app)
 
 

@@ -7,22 +7,22 @@ from playwright.sync_api import expect
 from soloq import Task, Unique
 from tests.support.servers import wait_for
 from tests.support.workers import Hand, serving
-from tests.web.test_browser import browse, browser, button  # noqa: F401
+from tests.web.browsing import button
 
 PHONE = {"width": 360, "height": 700}
 
 
-def test_run_does_not_seem_to_pass_a_limit(client, hand, browse):  # noqa: F811
+def test_run_does_not_seem_to_pass_a_limit(client, hand, browse):
     client.enqueue(Task("limited"))
     hand.settle(*hand.claim(), "limited", delay=600_000)
     page = browse("queue?queue=default&state=scheduled")
     expect(page.locator("#tasks tbody button")).to_have_text(["Archive", "Delete"])
     page.get_by_label("Select this page").check()
     button(page, "Run selected").click()
-    expect(page.locator("#toast")).to_contain_text("Queued 1 task. Limits still apply")
+    expect(page.locator("#toast")).to_contain_text("“default”. Limits still apply")
 
 
-def test_the_overview_the_queue_and_the_task_say_why(app, client, hand, browse):  # noqa: F811
+def test_the_overview_the_queue_and_the_task_say_why(app, client, hand, browse):
     client.enqueue(Task("limited"))
     hand.settle(*hand.claim(), "limited", delay=600_000)
     client.enqueue_many(Task("serial", unique=Unique.serial()) for _ in range(3))
@@ -47,7 +47,7 @@ def test_the_overview_the_queue_and_the_task_say_why(app, client, hand, browse):
     expect(page.locator("#tasks tbody tr")).not_to_contain_text("ready")
 
 
-def test_a_failing_queue_sorts_first_and_opens_on_its_failures(client, browse):  # noqa: F811
+def test_a_failing_queue_sorts_first_and_opens_on_its_failures(client, browse):
     for queue, failures, successes in ("busy", 2, 8), ("failing", 1, 0):
         client.enqueue_many(Task("job", queue=queue) for _ in range(failures + successes))
         hand = Hand(client.store, queue)
@@ -60,7 +60,7 @@ def test_a_failing_queue_sorts_first_and_opens_on_its_failures(client, browse): 
     expect(page.locator("#tasks tbody tr")).to_have_count(1)
 
 
-def test_a_missing_handler_is_named_and_a_worker_is_quieted_and_stopped(app, client, browse):  # noqa: F811
+def test_a_missing_handler_is_named_and_a_worker_is_quieted_and_stopped(app, client, browse):
     app.handler("known")(lambda task: None)
     handle = client.enqueue(Task("unknown"))
     with serving(app) as worker:
@@ -78,7 +78,7 @@ def test_a_missing_handler_is_named_and_a_worker_is_quieted_and_stopped(app, cli
         wait_for(lambda: not worker.thread.is_alive(), "the worker to stop")
 
 
-def test_the_redis_page_says_that_info_is_forbidden(server, redis, browse):  # noqa: F811
+def test_the_redis_page_says_that_info_is_forbidden(server, redis, browse):
     redis.execute_command("ACL", "SETUSER", "no_info", "on", ">pw", "~*", "&*", "+@all", "-info")
     with ExitStack() as cleanup:
         cleanup.callback(redis.execute_command, "ACL", "DELUSER", "no_info")

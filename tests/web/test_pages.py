@@ -223,7 +223,7 @@ def test_odd_names_stay_text_and_work_in_links(app, visitor, name, monkeypatch):
         assert page.status == 200 and name in page.raw
         assert not page.part("main").all("script") + page.part("main").all("img")
     assert detail.part("payload").all("pre")[0].raw == name
-    assert listing.press("Delete selected", picked=[0]).press("Delete").notice == "Deleted 1 task."
+    assert listing.press("Delete selected", picked=[0]).press("Delete").notice.startswith("Deleted task “")
 
 
 @pytest.mark.parametrize(
@@ -316,10 +316,10 @@ def test_gos_tasks_servers_schedules_and_locks_are_shown_and_acted_on(go, visito
     assert wait_for(lambda: visitor.open("/schedules").rows(), "Go's scheduler")[0][1] == "@every 1h"
     assert (
         visitor.open("/unique", kind="timed").press("Release lock").press("Release lock").notice
-        == "Freed the key."
+        == 'Freed key “{"a":1}”.'
     )
     go.enqueue("hang", b'{"a":1}', unique=60, delay=600)
     listing = visitor.open().follow("line break\\x1b/{x}")
-    assert listing.press("Archive selected", picked=[0]).notice == "Archived 1 task."
+    assert listing.press("Archive selected", picked=[0]).notice.startswith("Archived task “")
     assert go.GetTaskInfo(odd, odd).State == "archived"
     go.release()

@@ -10,22 +10,14 @@ import click
 
 from soloq.cli import output
 from soloq.cli.frame import complete_queue, confirm, inspecting, yes_option
-from soloq.cli.parsing import Parsed, duration
-from soloq.errors import UsageError
-from soloq.model.validation import brief
+from soloq.cli.parsing import Parsed
+from soloq.model.typed_input import duration, whole_number
 from soloq.presentation import display
 
 if TYPE_CHECKING:
     from soloq.inspector.inspector import Inspector
 
 _DEFAULT = "default"
-
-
-def _count(text: str) -> int:
-    try:
-        return int(text.replace(",", ""))
-    except ValueError:
-        raise UsageError(f"{brief(text)} is neither a whole number nor {_DEFAULT!r}") from None
 
 
 def _or_default(name: str, parse: Callable[[str], object]) -> Parsed:
@@ -35,8 +27,8 @@ def _or_default(name: str, parse: Callable[[str], object]) -> Parsed:
 @click.command("archive-limits")
 @click.argument("queue", shell_complete=complete_queue)
 @click.option("--max-age", type=_or_default("duration", duration), help="Such as 30d. By default 90d.")
-@click.option("--max-count", type=_or_default("count", _count), help="Of failed tasks. By default any.")
-@click.option("--max-cancelled", type=_or_default("count", _count), help="By default 10000.")
+@click.option("--max-count", type=_or_default("count", whole_number), help="Of failed tasks. By default any.")
+@click.option("--max-cancelled", type=_or_default("count", whole_number), help="By default 10000.")
 @yes_option
 @inspecting
 def archive_limits(inspector: Inspector, queue: str, yes: bool, as_json: bool, **given: Any) -> None:

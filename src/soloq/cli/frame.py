@@ -67,6 +67,9 @@ queues_argument = click.argument("queues", nargs=-1, required=True, shell_comple
 queue_option = click.option(
     "--queue", "-q", default="default", show_default=True, shell_complete=complete_queue, help="The queue."
 )
+any_queue_option = click.option(
+    "--queue", "-q", shell_complete=complete_queue, help="Without it, every queue is searched."
+)
 queues_option = click.option(
     "--queue",
     "-q",

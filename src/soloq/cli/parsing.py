@@ -1,20 +1,20 @@
-"""Durations, times and policies as people type them."""
+"""Policies as people type them, and the types of options."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from datetime import datetime
 from typing import Any
 
 import click
 
 from soloq.errors import UsageError
-from soloq.model.durations import NUMBER, UNITS, seconds_in
+from soloq.model.durations import NUMBER
+from soloq.model.typed_input import duration as duration
+from soloq.model.typed_input import moment as moment
 from soloq.model.unique import Unique
 from soloq.model.validation import brief
 
-_UNITS = {**UNITS, "d": 86400}
 _POLICIES: dict[str, tuple[Callable[..., Unique], range]] = {
     "true": (Unique, range(1)),
     "once_per": (Unique.once_per, range(1, 2)),
@@ -23,25 +23,6 @@ _POLICIES: dict[str, tuple[Callable[..., Unique], range]] = {
     "serial": (Unique.serial, range(1)),
 }
 POLICY_HELP = "a duration, true, once_per:PERIOD, latest[:MIN_INTERVAL], debounce:QUIET[:AT_MOST] or serial"
-
-
-def duration(text: str) -> float:
-    """Seconds, from Go's spelling or from a bare number."""
-    if re.fullmatch(NUMBER, text):
-        return float(text)
-    if (seconds := seconds_in(text, _UNITS)) is None:
-        raise UsageError(f"{brief(text)} is not a duration: write it like 90, 1.5s, 10m, 1h30m or 7d")
-    return seconds
-
-
-def moment(text: str) -> datetime:
-    try:
-        parsed = datetime.fromisoformat(text.upper())
-    except ValueError:
-        raise UsageError(f"{brief(text)} is not a time: write it like 2030-01-31T09:00:00Z") from None
-    if parsed.tzinfo is None:
-        raise UsageError(f"{brief(text)} has no time zone: end it with Z, or an offset such as +02:00")
-    return parsed
 
 
 def uniqueness(text: str, by: list[str] | None = None, key: str | None = None) -> Unique | float:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
 
+from soloq.actions.queues import QueueActions
 from soloq.cli import output
+from soloq.cli.actions import add_commands
 from soloq.cli.archive_limits import archive_limits
-from soloq.cli.frame import AliasedGroup, confirm, for_each, inspecting, queues_argument, yes_option
+from soloq.cli.frame import AliasedGroup, inspecting, queues_argument
 from soloq.cli.stats import NO_QUEUES
 from soloq.info import TaskState
 from soloq.presentation import blockers, display
@@ -99,63 +99,4 @@ def history(inspector: Inspector, queues: tuple[str, ...], days: int, as_json: b
     output.print_table(["queue", "date", "processed", "failed", "error rate"], rows, "")
 
 
-@contextmanager
-def _results(as_json: bool) -> Iterator[list[dict[str, object]]]:
-    """What was done is printed even if a later queue fails."""
-    results: list[dict[str, object]] = []
-    try:
-        yield results
-    finally:
-        if as_json:
-            output.print_json(results)
-
-
-def _set_paused(inspector: Inspector, queues: tuple[str, ...], as_json: bool, paused: bool) -> None:
-    def act(name: str) -> None:
-        # The inspector would pause a misspelt name, and leave the queue that was meant running.
-        inspector.stats([name])
-        changed = inspector.pause(name) if paused else inspector.resume(name)
-        results.append({"queue": name, "paused": paused, "changed": changed})
-        if not as_json:
-            state = "paused" if paused else "running"
-            output.say(f"Queue {name!r} is {'now' if changed else 'already'} {state}.")
-
-    with _results(as_json) as results:
-        for_each(queues, act)
-
-
-@queue.command()
-@queues_argument
-@inspecting
-def pause(inspector: Inspector, queues: tuple[str, ...], as_json: bool) -> None:
-    """Stop workers from starting the queues' tasks."""
-    _set_paused(inspector, queues, as_json, True)
-
-
-@queue.command()
-@queues_argument
-@inspecting
-def resume(inspector: Inspector, queues: tuple[str, ...], as_json: bool) -> None:
-    """Let workers start the queues' tasks again."""
-    _set_paused(inspector, queues, as_json, False)
-
-
-@queue.command()
-@queues_argument
-@click.option("--force", "-f", is_flag=True, help="Delete its tasks too, unless some are running.")
-@yes_option
-@inspecting
-def remove(inspector: Inspector, queues: tuple[str, ...], force: bool, yes: bool, as_json: bool) -> None:
-    """Remove queues, with their keys, counters and completed tasks."""
-
-    def act(name: str) -> None:
-        if force and (size := inspector.stats([name])[0].size):
-            confirm(f"Remove queue {name!r} and delete its {display.count(size, 'task')}?", yes)
-        with output.progress_bar("Removing") as progress:
-            deleted = inspector.delete_queue(name, force=force, progress=progress)
-        results.append({"queue": name, "deleted": deleted})
-        if not as_json:
-            output.say(f"Removed queue {name!r} and {display.count(deleted, 'task')}.")
-
-    with _results(as_json) as results:
-        for_each(queues, act)
+add_commands(queue, QueueActions, many=True)

@@ -17,12 +17,12 @@ from soloq.inspector.paging import across_pages
 from soloq.inspector.scoped import Scoped
 from soloq.model import validation
 from soloq.model.task import Task
+from soloq.model.task_actions import STATES_FOR, TASK_ACTIONS, Selection
 from soloq.model.task_filter import TaskFilter
 from soloq.model.validation import Duration
 from soloq.snapshots import BulkResult, OnProgress, Page
 from soloq.store.connection.operation import Operation
-from soloq.store.inspection import actions, listing
-from soloq.store.inspection.actions import STATES_FOR, Action
+from soloq.store.inspection import actions, listing, selection
 from soloq.store.operations.enqueue import milliseconds
 
 _SHORTENED_ID = re.compile(r"(.+?)(?:…|\.\.\.)(.*)", re.DOTALL)
@@ -52,6 +52,12 @@ class TaskMethods(Scoped):
         if not found and (ends := _SHORTENED_ID.fullmatch(id)):
             return (yield from listing.find_by_ends(self.store, ends[1], ends[2]))
         return found
+
+    @operation
+    def tasks_by_id(self, queue: str, ids: Iterable[str]) -> Operation[list[TaskInfo]]:
+        """Read many tasks at once. Those that do not exist are left out."""
+        encoded = [id.encode() for id in checks.names("a task's id", ids)]
+        return (yield from listing.by_ids(self.store, (yield from self._known(queue)), None, encoded))
 
     @operation
     def tasks(
@@ -115,27 +121,41 @@ class TaskMethods(Scoped):
         Args:
             queue: The task's queue.
             id: The task's id.
-            state: Act only if the task is still in this state. Otherwise, raise TaskStateError.
+            state: Act only if the task is still in this state. Otherwise, raise TaskStateError. A completed
+                task runs again only with `state="completed"`.
         """
         return self._on_one("run", queue, id, state=_expected(state))
 
     @operation
-    def archive_task(self, queue: str, id: str, *, state: TaskState | str | None = None) -> Operation[None]:
-        """Archive a task that is not running. The arguments are as for `run_task`."""
-        return self._on_one("archive", queue, id, state=_expected(state))
+    def archive_task(
+        self, queue: str, id: str, *, state: TaskState | str | None = None, force: bool = False
+    ) -> Operation[None]:
+        """Archive a task that is not running. The arguments are as for `run_task`.
+
+        A workflow's run cleans up first, as after a cancel, unless you `force` it.
+        """
+        return self._on_one("archive", queue, id, state=_expected(state), force=bool(force))
 
     @operation
-    def delete_task(self, queue: str, id: str, *, state: TaskState | str | None = None) -> Operation[None]:
-        """Delete a task that is not running. The arguments are as for `run_task`."""
-        return self._on_one("delete", queue, id, state=_expected(state))
+    def delete_task(
+        self, queue: str, id: str, *, state: TaskState | str | None = None, force: bool = False
+    ) -> Operation[None]:
+        """Delete a task that is not running. The arguments are as for `run_task`.
+
+        A workflow's live run needs `force`, since it cannot then clean up.
+        """
+        return self._on_one("delete", queue, id, state=_expected(state), force=bool(force))
 
     @operation
-    def cancel_task(self, queue: str, id: str, *, state: TaskState | str | None = None) -> Operation[None]:
+    def cancel_task(
+        self, queue: str, id: str, *, state: TaskState | str | None = None, force: bool = False
+    ) -> Operation[None]:
         """Archive a task as cancelled. The arguments are as for `run_task`.
 
-        A waiting task is archived at once. A running task is archived when its handler has stopped.
+        A waiting task is archived at once, and a running task when its handler has stopped. A workflow's
+        run cleans up first, unless you `force` it.
         """
-        return self._on_one("cancel", queue, id, state=_expected(state))
+        return self._on_one("cancel", queue, id, state=_expected(state), force=bool(force))
 
     @operation
     def reschedule_task(
@@ -176,11 +196,12 @@ class TaskMethods(Scoped):
     @operation
     def apply(
         self,
-        action: Action,
+        action: str,
         queue: str,
         ids: Iterable[str],
         *,
         state: TaskState | str | None = None,
+        force: bool = False,
         progress: OnProgress | None = None,
     ) -> Operation[BulkResult]:
         """Run, archive, delete or cancel tasks by id. Errors for single tasks are in the result.
@@ -189,19 +210,41 @@ class TaskMethods(Scoped):
             action: "run", "archive", "delete" or "cancel".
             queue: The tasks' queue.
             ids: The tasks' ids.
-            state: Skip the tasks that are no longer in this state.
+            state: Skip the tasks that are no longer in this state. Completed tasks run only if it is given.
+            force: End or delete a workflow's live run at once, with no clean-up.
             progress: Called after each batch with the number of tasks checked, and the total.
         """
         _check_bulk(action)
         state = _expected(state)
         encoded = [id.encode() for id in checks.names("a task's id", ids)]
         queue = yield from self._known(queue)
-        return (yield from actions.on_ids(self.store, queue, action, encoded, progress, state=state))
+        fields = {"state": state, "force": bool(force)}
+        return (yield from actions.on_ids(self.store, queue, action, encoded, progress, **fields))
+
+    @operation
+    def select(
+        self,
+        action: str,
+        queue: str,
+        state: TaskState | str | None = None,
+        *,
+        group: str | None = None,
+        where: TaskFilter | None = None,
+        progress: OnProgress | None = None,
+    ) -> Operation[Selection]:
+        """Count the tasks that `apply_all` would reach with these arguments, and remember which they are.
+
+        Show `count` to whoever must confirm. Then pass the result to `apply_all` as `only=`.
+        """
+        where = checks.task_filter(where)
+        state = _state_for(action, state, group, where)
+        queue = yield from self._known(queue)
+        return (yield from selection.select(self.store, queue, action, state, group, where, progress))
 
     @operation
     def apply_all(
         self,
-        action: Action,
+        action: str,
         queue: str,
         state: TaskState | str | None = None,
         *,
@@ -209,6 +252,8 @@ class TaskMethods(Scoped):
         type: str | None = None,
         tag: str | None = None,
         where: TaskFilter | None = None,
+        only: Selection | None = None,
+        force: bool = False,
         progress: OnProgress | None = None,
     ) -> Operation[BulkResult]:
         """Run, archive, delete or cancel all tasks in a state, or those that match.
@@ -224,17 +269,21 @@ class TaskMethods(Scoped):
             type: Only this type, or a prefix as in "image:*".
             tag: Only tasks with this tag.
             where: Only tasks that match this filter.
+            only: Only the tasks that `select` counted, and none that has arrived since.
+            force: End or delete a workflow's live run at once, with no clean-up.
             progress: Called after each batch with the number of tasks checked, and the total.
         """
-        _check_bulk(action)
         where = checks.task_filter(where, type, tag)
-        state = checks.state_or_any(state, group, where)
-        if state and state not in STATES_FOR[action]:
-            raise UsageError(f"cannot {action} {state} tasks. Choose from: {', '.join(STATES_FOR[action])}.")
+        state = _state_for(action, state, group, where)
+        if not isinstance(only, Selection | None):
+            raise UsageError(f"only= takes what select() returned, not {validation.brief(only)}")
         queue = yield from self._known(queue)
-        return (yield from actions.on_state(self.store, queue, action, state, group, where, progress))
+        act = partial(
+            actions.on_state, self.store, queue, action, state, group, where, progress, force=bool(force)
+        )
+        return (yield from actions.on_selection(self.store, queue, only, act) if only else act())
 
-    def _on_one(self, action: Action, queue: str, id: str, **fields: Any) -> Operation[None]:
+    def _on_one(self, action: str, queue: str, id: str, **fields: Any) -> Operation[None]:
         queue, ids = checks.name("queue", queue), [checks.name("id", id).encode()]
         for error in (yield from actions.on_ids(self.store, queue, action, ids, **fields)).errors.values():
             if isinstance(error, TaskNotFoundError):
@@ -243,7 +292,15 @@ class TaskMethods(Scoped):
 
 
 def _check_bulk(action: object) -> None:
-    checks.choice("an action on many tasks", action, ("run", "archive", "delete", "cancel"))
+    checks.choice("an action on many tasks", action, TASK_ACTIONS)
+
+
+def _state_for(action: str, state: object, group: str | None, where: TaskFilter) -> TaskState | None:
+    _check_bulk(action)
+    checked = checks.state_or_any(state, group, where)
+    if checked and checked not in STATES_FOR[action]:
+        raise UsageError(f"cannot {action} {checked} tasks. Choose from: {', '.join(STATES_FOR[action])}.")
+    return checked
 
 
 def _expected(state: object) -> str | None:

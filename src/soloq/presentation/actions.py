@@ -5,18 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from soloq.model.task_actions import TASK_ACTIONS
 from soloq.model.task_filter import FILTER_FIELDS, TaskFilter
 from soloq.presentation import display
 from soloq.snapshots import ArchiveLimits, BulkResult, KeyInfo, QueueInfo
 
-_DONE = {
-    "run": "Queued",
-    "archive": "Archived",
-    "cancel": "Cancelled",
-    "delete": "Deleted",
-    "reschedule": "Rescheduled",
-    "update": "Updated",
-}
 _STILL_RUNNING = "A task stays active until its handler ends, and a def handler cannot be interrupted."
 
 
@@ -39,18 +32,23 @@ def question_for_all(
     return f"{action.title()} the {which} in queue {quoted(queue)}?"
 
 
-def archive_warning(action: str, count: int, info: QueueInfo, limits: ArchiveLimits) -> str | None:
-    """That archiving or cancelling so many tasks will pass a limit of the archive, if it will."""
-    if action == "cancel":
-        most, there, kind = limits.max_cancelled, info.cancelled, "cancelled task"
-    elif action == "archive" and limits.max_count:
-        most, there, kind = limits.max_count, info.archived - info.cancelled, "task"
+def chosen_tasks(ids: Sequence[str], queue: str, state: str = "") -> str:
+    """Such as: task “a” in queue “default”."""
+    noun = f"{state} task".lstrip()
+    which = f"{noun} {quoted(ids[0])}" if len(ids) == 1 else display.count(len(ids), f"selected {noun}")
+    return f"{which} in queue {quoted(queue)}"
+
+
+def archive_warning(kind: str, count: int, info: QueueInfo, limits: ArchiveLimits) -> str:
+    """That so many more "failed" or "cancelled" tasks will pass a limit of the archive, if they will."""
+    if kind == "cancelled":
+        most, there, noun = limits.max_cancelled, info.cancelled, "cancelled task"
     else:
-        return None
-    if not count or there + count <= most:
-        return None
+        most, there, noun = limits.max_count or 0, info.archived - info.cancelled, "task"
+    if not count or (kind != "cancelled" and not most) or there + count <= most:
+        return ""
     return (
-        f"The archive keeps {display.count(most, kind)}, so up to {there + count - most:,} will be deleted."
+        f"The archive keeps {display.count(most, noun)}, so up to {there + count - most:,} will be deleted."
     )
 
 
@@ -61,18 +59,32 @@ def limits_apply(action: str, state: str | None, read_queues: Callable[[], Seque
     return any("limit" in info.waiting for info in read_queues())
 
 
-def report(action: str, result: BulkResult, state: str | None = None, *, limited: bool = False) -> str:
+def report(
+    action: str,
+    result: BulkResult,
+    queue: str,
+    state: str | None = None,
+    *,
+    only_id: str | None = None,
+    limited: bool = False,
+) -> str:
     """What an action on tasks did. `state` is where they were expected; `limited` is from `limits_apply`."""
+
+    def tasks(count: int, noun: str = "task") -> str:
+        which = f"{noun} {quoted(display.short_id(only_id))}" if only_id and count else None
+        return f"{which or display.count(count, noun)} in queue {quoted(queue)}"
+
     finished, refused = result.done - result.stopping, result.skipped - result.moved
     said = []
     if finished or not (result.stopping or result.moved):
-        said.append(f"{_DONE[action]} {display.count(finished, 'task')}.")
+        said.append(f"{TASK_ACTIONS[action].done} {tasks(finished)}.")
     if finished and limited:
         said.append("Limits still apply: a task whose limit has no room goes back to wait.")
     if result.stopping:
-        said.append(f"Asked {display.count(result.stopping, 'running task')} to stop. {_STILL_RUNNING}")
+        said.append(f"Asked {tasks(result.stopping, 'running task')} to stop. {_STILL_RUNNING}")
     if result.moved:
-        said.append(f"Skipped {display.count(result.moved, 'task')} that had left the {state} state.")
+        which = display.count(result.moved, "task") if said else tasks(result.moved)
+        said.append(f"Skipped {which} that had {f'left the {state} state' if state else 'ended'}.")
     if refused:
         said.append(f"Skipped {refused:,}{' more' if result.moved else ''}.")
     return " ".join(said)
@@ -100,9 +112,14 @@ def key_action(key: KeyInfo) -> KeyAction:
     )
 
 
+def key_name(key: KeyInfo, *, show_text: bool = True) -> str:
+    """The key, for use in a sentence."""
+    return quoted((show_text and (key.text or key.preview)) or key.name)
+
+
 def key_question(do: str, key: KeyInfo, *, show_text: bool = True) -> tuple[str, str]:
     """The question, which names the key and counts the tasks to be cancelled, and a sentence of details."""
-    name = quoted((show_text and (key.text or key.preview)) or key.name)
+    name = key_name(key, show_text=show_text)
     details = f"The key has type {quoted(key.type)} in queue {quoted(key.queue)}."
     if do == "free":
         return f"{'End the cooling period' if key.cooling else 'Release the lock'} of key {name}?", details
@@ -111,16 +128,16 @@ def key_question(do: str, key: KeyInfo, *, show_text: bool = True) -> tuple[str,
     return f"Cancel the {display.count(key.waiting + 1, 'task')} of key {name}?", details
 
 
-def key_cancel_report(cancelled: int, after: KeyInfo | None) -> str:
+def key_cancel_report(cancelled: int, after: KeyInfo | None, queue: str = "", name: str = "") -> str:
     """What cancelling a key's tasks did. `after` is the key as it was read afterwards."""
     stopping = min(cancelled, int(after is not None and not after.cooling and after.state == "active"))
     if after is None:
-        key = "The key is free."
+        key = f"Key {name} is free."
     elif stopping:
-        key = "It keeps the key until then."
+        key = f"It keeps key {name} until then."
     elif after.frees_at:
         status = "cooling" if after.cooling else "locked"
-        key = f"The key is still {status}, and frees {display.relative(after.frees_at)}."
+        key = f"Key {name} is still {status}, and frees {display.relative(after.frees_at)}."
     else:
-        key = f"Task {display.short_id(after.holder)} now holds the key."
-    return f"{report('cancel', BulkResult(cancelled, stopping=stopping))} {key}"
+        key = f"Task {display.short_id(after.holder)} now holds key {name}."
+    return f"{report('cancel', BulkResult(cancelled, stopping=stopping), queue)} {key}"

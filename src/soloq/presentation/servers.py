@@ -28,6 +28,11 @@ def name(server: ServerInfo) -> str:
     return f"the worker with pid {pid(server)} on {server.host}"
 
 
+def names(server: ServerInfo) -> set[str | None]:
+    """What a command or a button may call it."""
+    return {server.id, server.control_id, f"{server.host}:{server.pid}", f"{server.host}:{pid(server)}"}
+
+
 def orders(server: ServerInfo) -> list[str]:
     """The orders that would change something."""
     if server.control_id is None:

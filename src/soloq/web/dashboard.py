@@ -15,6 +15,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
+from soloq.actions.keys import KeyActions
 from soloq.app.app import App
 from soloq.client.client import Client
 from soloq.errors import SoloqError, StoreError, UsageError
@@ -22,16 +23,11 @@ from soloq.inspector.inspector import Inspector
 from soloq.model import validation
 from soloq.presentation import display
 from soloq.web import actions, api, fleet, guard, keys, limits, queues, runs, tasks
-from soloq.web.request import STATIC, DashboardRequest, Formatter, Site
+from soloq.web.request import STATIC, DashboardRequest, Formatter, Handler, Site
 
-_PAGES: dict[str, Callable[[DashboardRequest], Response]] = {
-    "": queues.overview,
-    "charts": queues.all_charts,
-    "groups": queues.groups,
-    "queue": tasks.listing,
-    "task": tasks.detail,
-    "download": tasks.download,
-    "find": tasks.find,
+# Each names its own PAGES, and its ACTIONS if it has any.
+_MODULES = (queues, tasks, runs, keys, limits, fleet)
+_PAGES: dict[str, Handler] = {
     "workflows": runs.overview,
     "workflow": runs.detail,
     "steps": runs.step_list,
@@ -39,20 +35,13 @@ _PAGES: dict[str, Callable[[DashboardRequest], Response]] = {
     "key": keys.detail,
     "limits": limits.overview,
     "limit": limits.detail,
-    "servers": fleet.servers,
-    "schedules": fleet.schedules,
-    "schedule": fleet.schedule,
-    "redis": fleet.redis,
     "api/{soloq_read}": api.answer,
-}
-_ACTIONS = {
-    "act/tasks": actions.on_tasks,
-    "act/queue": actions.on_queue,
-    "act/server": actions.on_server,
-    "act/run": runs.on_run,
-    "act/key": actions.on_key,
-    "act/limit": limits.on_limit,
-}
+} | {path: page for module in _MODULES for path, page in getattr(module, "PAGES", {}).items()}
+_ACTIONS: dict[str, Handler] = {
+    "run": getattr(runs, "on_run", actions.not_posted),
+    "limit": getattr(limits, "on_limit", actions.not_posted),
+    "key": actions.serve(KeyActions, lambda request: request.link("unique", queue=request.need("queue"))),
+} | {name: act for module in _MODULES for name, act in getattr(module, "ACTIONS", {}).items()}
 _LARGEST_FORM = 2**20
 _UNWATCHED_SAMPLING = 10
 
@@ -96,7 +85,11 @@ class Dashboard:
         self._app = Starlette(
             routes=[
                 *(Route(f"/{path}", self._endpoint(page)) for path, page in _PAGES.items()),
-                *(Route(f"/{path}", self._endpoint(act), methods=["POST"]) for path, act in _ACTIONS.items()),
+                *(
+                    Route(f"/act/{name}", self._endpoint(act), methods=["POST"])
+                    for name, act in _ACTIONS.items()
+                ),
+                Route("/act/{name}", self._endpoint(actions.not_posted)),
                 Mount("/static", StaticFiles(directory=STATIC)),
             ],
             exception_handlers={404: self._no_such_page},
@@ -116,9 +109,7 @@ class Dashboard:
         refusal = await self._guard.refusal(Request(scope)) if scope["type"] == "http" else None
         await (refusal or self._app)(scope, receive, send_guarded)
 
-    def _endpoint(
-        self, handler: Callable[[DashboardRequest], Response]
-    ) -> Callable[[Request], Awaitable[Response]]:
+    def _endpoint(self, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
             body = b""
             async for chunk in request.stream():
@@ -165,7 +156,7 @@ def _inspector(source: object) -> Inspector:
     )
 
 
-def _answer(handler: Callable[[DashboardRequest], Response], request: DashboardRequest) -> Response:
+def _answer(handler: Handler, request: DashboardRequest) -> Response:
     try:
         return handler(request)
     except StoreError as error:

@@ -6,9 +6,11 @@ from typing import Any
 
 from starlette.responses import Response
 
+from soloq.actions.servers import ServerActions
 from soloq.features.schedules.presentation import last_skip, schedule_status
 from soloq.store.inspection import processes
 from soloq.store.operations.shards import discover_queues
+from soloq.web.actions import serve
 from soloq.web.request import DashboardRequest
 
 _SCHEDULE_WORDS: dict[str, Any] = {"schedule_status": schedule_status, "last_skip": last_skip}
@@ -58,3 +60,7 @@ def redis(request: DashboardRequest) -> Response:
         locations=locations,
         paging=request.paging(len(locations), 100),
     )
+
+
+PAGES = {"servers": servers, "schedules": schedules, "schedule": schedule, "redis": redis}
+ACTIONS = {"server": serve(ServerActions)}

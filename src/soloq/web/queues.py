@@ -9,11 +9,13 @@ from typing import Any
 from starlette.responses import Response
 
 from soloq import presentation
+from soloq.actions.queues import QueueActions
 from soloq.errors import StoreUnavailableError
 from soloq.presentation import blockers, display
 from soloq.presentation.recorder import COUNTS, SPANS, longest_wait
 from soloq.snapshots import Overview, QueueInfo
 from soloq.web import charts
+from soloq.web.actions import serve
 from soloq.web.request import DashboardRequest
 
 _DAYS = ("7", "30", "90")
@@ -117,3 +119,7 @@ def groups(request: DashboardRequest) -> Response:
         skip = max(skip - count, 0)
     cut = [info for info in infos if info.groups > presentation.GROUPS_LISTED]
     return request.page("groups.html", "groups", rows=rows, paging=paging, cut=cut, counts=counts)
+
+
+PAGES = {"": overview, "charts": all_charts, "groups": groups}
+ACTIONS = {"queue": serve(QueueActions, lambda request: request.link(""))}

@@ -30,6 +30,7 @@ log = logging.getLogger("soloq.web")
 
 T = TypeVar("T")
 Formatter: TypeAlias = Callable[[str, bytes], str]
+Handler: TypeAlias = Callable[["DashboardRequest"], Response]
 
 STATIC = Path(__file__).with_name("static")
 _NOTICE = "soloq_notice"
@@ -154,9 +155,13 @@ class DashboardRequest:
         page = self.query.get("back", "")
         return f"{self._root}/{page if _OWN_PAGE.fullmatch(page) else ''}"
 
-    def redirect(self, address: str, notice: Notice) -> Response:
+    def redirect(self, address: str, notice: Notice, *, keep_input: bool = False) -> Response:
+        """Answer an action. With `keep_input`, the page's selection and typed text stay for another try."""
         if self.wants_json:
             return JSONResponse({"message": notice.text}, 409 if notice.failed else 200)
+        if "x-soloq-action" in self.http.headers:
+            # The page's script gets no redirect, so that it can take any for a login page's.
+            return JSONResponse(notice._asdict() | {"address": address, "keep_input": keep_input})
         response = RedirectResponse(address, 303)
         kept = quote(f"{notice.failed:d}{display.one_line(notice.text, 400)}", safe="")
         response.set_cookie(_NOTICE, kept, 30, path=f"{self._root}/", httponly=True, samesite="strict")

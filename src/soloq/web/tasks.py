@@ -11,13 +11,13 @@ from soloq.features.workflows import presentation as runs
 from soloq.info import TaskInfo, TaskState, WaitReason
 from soloq.inspector.live_search import MATCHES_KEPT
 from soloq.inspector.search import FAILED_STATES
+from soloq.model.task_actions import TASK_ACTIONS
 from soloq.presentation import display
 from soloq.snapshots import ErrorGroup
-from soloq.store.inspection.actions import STATES_FOR
 from soloq.store.inspection.listing import MOST_FOUND
 from soloq.store.inspection.search import TaskSearch
 from soloq.web import queues
-from soloq.web.actions import EFFECTS
+from soloq.web.actions import on_tasks
 from soloq.web.request import DashboardRequest
 
 _SIZES = ("25", "100")
@@ -28,7 +28,8 @@ _GONE = "A task that succeeds is deleted at once, unless it has a retention."
 
 def _actions(state: str) -> list[str]:
     """Cancelling a task that waits would only archive it, so that is offered for running ones alone."""
-    return [do for do in EFFECTS if state in STATES_FOR[do] and (do != "cancel" or state == "active")]
+    allowed = [do for do, action in TASK_ACTIONS.items() if state in action.states]
+    return [do for do in allowed if do != "cancel" or state == "active"]
 
 
 def listing(request: DashboardRequest) -> Response:
@@ -56,7 +57,6 @@ def listing(request: DashboardRequest) -> Response:
             where,
             keep=0 if by_error else MATCHES_KEPT,
             by_error=by_error,
-            loosen=True,
         )
         error_groups = search.error_groups
         paging = request.paging(len(error_groups if by_error else search.ids), size)
@@ -70,7 +70,7 @@ def listing(request: DashboardRequest) -> Response:
         servers=request.inspector.servers_of(info),
         wait_reasons=list(map(str, WaitReason)),
         state=state,
-        where=search.where if search else where,
+        where=where,
         search=search,
         age=age,
         by_error=by_error,
@@ -123,3 +123,7 @@ def find(request: DashboardRequest) -> Response:
     found = f"{'The first ' * (len(tasks) == MOST_FOUND)}{display.count(len(tasks), 'task')} {fit}"
     status, title = (200, found) if tasks else (404, "No such task")
     return request.page("found.html", "", status, title=title, tasks=tasks, wanted=wanted, hint=_GONE)
+
+
+PAGES = {"queue": listing, "task": detail, "download": download, "find": find}
+ACTIONS = {"tasks": on_tasks}

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import msgspec
 
@@ -23,6 +23,7 @@ from soloq.info import TaskState
 from soloq.model.json_call import as_json_call
 from soloq.model.options import Options
 from soloq.model.task import Task, key_name, trusted_task
+from soloq.model.task_actions import STATES_FOR, TASK_ACTIONS, Selection
 from soloq.model.task_filter import ALL_TASKS, TaskFilter
 from soloq.model.unique import Unique, pick_fields
 from soloq.model.validation import brief
@@ -30,30 +31,13 @@ from soloq.snapshots import BulkResult, OnProgress
 from soloq.store import messages
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
-from soloq.store.inspection import given, listing
+from soloq.store.inspection import given, listing, selection
 from soloq.store.inspection.filters import filter_request
 from soloq.store.operations import archive
 from soloq.store.operations.enqueue import LONGEST_LABEL
 from soloq.store.operations.reading import text
 from soloq.store.script import Script
 from soloq.store.store import Store
-
-Action: TypeAlias = Literal["run", "archive", "delete", "cancel", "reschedule"]
-
-_WAITING = ("pending", "scheduled", "retry", "aggregating")
-STATES_FOR: dict[str, tuple[str, ...]] = {
-    "run": ("scheduled", "retry", "aggregating", "archived", "completed"),
-    "archive": (*_WAITING, "completed"),
-    "delete": (*_WAITING, "archived", "completed"),
-    "cancel": (*_WAITING, "active"),
-    "reschedule": ("pending", "scheduled", "retry"),
-}
-"""The states in which a task allows each action."""
-STATES_BY_TAG = STATES_FOR | {
-    "run": ("scheduled", "retry", "aggregating", "archived"),
-    "archive": _WAITING,
-}
-"""Those that an action on a tag covers when no state is named. Work that succeeded is not done again."""
 
 _ON_IDS = Script("inspect/act_on_ids", replicated=True)
 _ON_STATE = Script("inspect/act_on_state", replicated=True)
@@ -95,14 +79,20 @@ def _error(verb: str, queue: str, id: str, reason: bytes, other: bytes, stored: 
             f"{cannot} by its tag: workflow run {text(other)!r} in queue {state or queue!r} waits for it. "
             "Cancel that run, or name this task by its id."
         )
+    if reason == b"state" and state in STATES_FOR.get(verb, ()):
+        return TaskStateError(
+            f"{cannot}: it is {state}, and its work would be done twice. If you mean that, name the state: "
+            f'state="{state}", or --state {state}.'
+        )
     if reason == b"aggregated":
         return TaskStateError(f"{cannot}: an aggregator is working on it.")
     return TaskStateError(f"{cannot}: it is {state}. {_REMEDIES.get(state or '', '')}".rstrip())
 
 
-def request_for(store: Store, action: Action, **fields: Any) -> dict[str, Any]:
+def request_for(store: Store, action: str, **fields: Any) -> dict[str, Any]:
     """What `act` in lua/inspect/actions.lua needs."""
-    allowed = dict.fromkeys(STATES_FOR[action], True)
+    guarded = TASK_ACTIONS[action].only_if_named if action in TASK_ACTIONS else ()
+    allowed = {state: state not in guarded or state == fields.get("state") for state in STATES_FOR[action]}
     return given(action=action, allowed=allowed, go_channel=store.global_key("cancel"), **fields)
 
 
@@ -122,7 +112,7 @@ def _run_batch(
 def on_ids(
     store: Store,
     queue: str,
-    action: Action,
+    action: str,
     ids: Sequence[bytes],
     progress: OnProgress | None = None,
     **fields: Any,
@@ -142,10 +132,18 @@ def on_ids(
             result.errors[text(id)] = _error(action, queue, text(id), *why)
         if progress:
             progress(position, len(ids))
+    yield from _log_drops(store, queue, action)
     return result
 
 
-def _passes(action: Action, state: TaskState | None) -> list[dict[str, bool]]:
+def _log_drops(store: Store, queue: str, action: str) -> Operation[None]:
+    """The queue may have no worker to log what the action pushed out of the archive."""
+    if action in TASK_ACTIONS and TASK_ACTIONS[action].archives_as:
+        with suppress(StoreError):
+            yield from archive.trim(store, queue)
+
+
+def _passes(action: str, state: TaskState | None) -> list[dict[str, bool]]:
     if state not in (TaskState.SCHEDULED, None) or action == "run":
         return [{}]
     # Followers go first, or removing their holder would make them pending.
@@ -155,7 +153,7 @@ def _passes(action: Action, state: TaskState | None) -> list[dict[str, bool]]:
 def on_state(
     store: Store,
     queue: str,
-    action: Action,
+    action: str,
     state: TaskState | None,
     group: str | None = None,
     where: TaskFilter = ALL_TASKS,
@@ -169,8 +167,7 @@ def on_state(
     """
     fields |= {"state": state and state.value, "filter": filter_request(where)}
     if state is None:
-        # A running task cannot be archived or deleted, and the caller must hear that one is left.
-        fields["states"] = dict.fromkeys(STATES_BY_TAG[action], True) | {"active": action != "run"}
+        fields["states"] = selection.states_covered(action)
     if state is TaskState.ACTIVE and not where.tag:
         # No more than the fleet has slots for, and they come and go too quickly for a cursor.
         ids = yield from store.command("LRANGE", store.queue_key(queue, state), 0, -1)
@@ -202,9 +199,22 @@ def on_state(
                 result.errors[text(id)] = _error(action, queue, text(id), *why)
             if progress:
                 progress(min(seen, total), total)
-    if action in ("archive", "cancel"):
-        # The queue may have no worker to log what this pushed out of the archive.
-        yield from archive.trim(store, queue)
+    yield from _log_drops(store, queue, action)
+    return result
+
+
+def on_selection(
+    store: Store, queue: str, only: Selection, act: Callable[..., Operation[BulkResult]]
+) -> Operation[BulkResult]:
+    """Limit `act`, which is `on_state` with its arguments, to the tasks that were counted."""
+    if not only.count:
+        return BulkResult()
+    key = yield from selection.take(store, queue, only)
+    result = yield from act(only=key)
+    with suppress(StoreError):
+        yield from store.command("UNLINK", key, writes=True)
+    result.moved = max(only.count - result.done - result.skipped, 0)
+    result.skipped += result.moved
     return result
 
 

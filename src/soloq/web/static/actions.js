@@ -1,6 +1,7 @@
 // Send a button's form without leaving the page, and make sure that one press is one action.
 const REPEAT_MS = 600, REDRAW_MS = 300;
-let lastPress = null;
+const UNANSWERED = "The dashboard did not answer. Check whether the action took effect.";
+let lastPress = null, actingForm = null;
 
 // After a press, another row or the opposite button takes the place of the one that was pressed.
 function repeatsLastPress(event) {
@@ -17,7 +18,7 @@ document.addEventListener("click", (event) => {
     event.stopImmediatePropagation();
     // A double click selects text, which would hold the page still.
     getSelection().removeAllRanges();
-  } else if (acts && event.pointerType === "touch" && justMoved(event.target.closest("tr"))) {
+  } else if (acts && event.pointerType === "touch" && justMoved(event.target.closest(ROW))) {
     // A mouse holds the list still by hovering. A finger cannot.
     event.preventDefault();
     toast("The list moved as you tapped. Nothing was done.", true);
@@ -40,27 +41,42 @@ function fieldsOf(form, button) {
   return new URLSearchParams(new FormData(form, button));
 }
 
+// Why an answer that is not an action's came instead. Only the server's own errors leave the outcome open.
+function refusal({ response, text, page }) {
+  if (response.status >= 500 && !$("#banner", page)) return UNANSWERED;
+  const isPlain = response.headers.get("content-type")?.startsWith("text/plain");
+  const other = [401, 403].includes(response.status) ? "You are not allowed to do this." : `The answer had status ${response.status}.`;
+  const own = $("#banner", page) && ($("#banner", page).textContent || $(".empty p", page)?.textContent);
+  return `Nothing was done. ${own || (isPlain ? text.slice(0, 300) : other)}`;
+}
+
 async function act(form, button) {
-  const address = button.getAttribute("formaction") ?? form.getAttribute("action");
+  const address = button?.getAttribute("formaction") ?? form.getAttribute("action");
   const body = fieldsOf(form, button);
-  const loaded = await load(address, { method: "POST", body });
-  const { response, text, page } = loaded;
-  if ($("#question", page)) {
-    $("dialog").replaceChildren($("#question", page));
+  if (form.id !== "question") actingForm = form;
+  const loaded = await load(address, { method: "POST", body, headers: { "X-Soloq-Action": "1" }, redirect: "manual" });
+  // Only a login page redirects. It comes back to this address, which leads on to the list.
+  if (loaded.response.type === "opaqueredirect") return location.assign(address);
+  if ($("#question", loaded.page)) {
+    $("dialog").replaceChildren($("#question", loaded.page));
     if (!$("dialog").open) $("dialog").showModal();
     return $("dialog [data-close]").focus();
   }
   $("dialog").close();
-  const said = $("#toast", page);
-  if (!response.redirected) return toast($(".empty p", page)?.textContent ?? text, true);
-  latest++;
-  const single = new URL(address, location.origin).searchParams.get("id");
-  selection.set([...selection.ids].filter((id) => body.has("id") || decodeURIComponent(id) === single), false);
-  history.replaceState(null, "", response.url);
-  show(loaded);
+  if (!loaded.response.ok || loaded.response.headers.get("content-type") !== "application/json") return toast(refusal(loaded), true);
+  const done = JSON.parse(loaded.text);
+  if (!done.keep_input) {
+    latest++;
+    const single = new URL(address, location.origin).searchParams.get("id");
+    selection.set([...selection.ids].filter((id) => body.has("id") || decodeURIComponent(id) === single), false);
+    actingForm.reset();
+    history.replaceState(null, "", done.address);
+    // The action stands even if the page cannot be read now. The next refresh says so.
+    await load(done.address).then(show, () => {});
+  }
   showPace();
   plan();
-  toast(said.textContent, said.className === "error");
+  toast(done.text, done.failed);
 }
 
 document.addEventListener("submit", async (event) => {
@@ -73,7 +89,7 @@ document.addEventListener("submit", async (event) => {
   try {
     await act(event.target, event.submitter);
   } catch {
-    toast("The dashboard did not answer. Check whether the action took effect.", true);
+    toast(UNANSWERED, true);
   } finally {
     clearTimeout(slow);
     if ($("#toast").textContent === "Working…") $("#toast").textContent = "";

@@ -2,10 +2,11 @@
 const $ = (selector, within = document) => within.querySelector(selector);
 let live = true, latest = 0, refreshTimer, toastTimer;
 const SAME_SPOT_PX = 12;
+const ROW = "tbody tr, [data-rows]", ROW_BUTTON = `:is(${ROW}) button`;
 const movedAt = new WeakMap();
 // By position on the screen, since a notice that appears above a list also moves its rows.
 const rowTops = () =>
-  new Map([...document.querySelectorAll("tbody tr")].map((row) => [row, { id: row.id, top: row.getBoundingClientRect().top }]));
+  new Map([...document.querySelectorAll(ROW)].map((row) => [row, { id: row.id, top: row.getBoundingClientRect().top }]));
 const justMoved = (row) => performance.now() - movedAt.get(row) < 500;
 
 async function load(address, options) {
@@ -27,16 +28,31 @@ function toast(text, failed) {
   toastTimer = setTimeout(() => ($("#toast").textContent = ""), failed ? 12000 : 5000);
 }
 
+// Whether someone has typed or chosen in this field, or is about to.
+function isInUse(node) {
+  if (!node.matches?.("input:not([type=hidden], [type=checkbox]), textarea, select")) return false;
+  if (node.options) return node.matches(":focus") || [...node.options].some((option, index) => index && option.selected !== option.defaultSelected);
+  return node.value !== node.defaultValue || (node.matches(":focus") && !document.body.ariaBusy);
+}
+
+// The subject of the page is gone. What was last seen of it stays, under the notice.
+function showEnd(notice) {
+  for (const control of document.querySelectorAll("main form, main button")) control.remove();
+  $("main").prepend(notice);
+  $("main").toggleAttribute("data-still", true);
+}
+
 function show({ response, page }, onlyBanner) {
   if (!$("#banner", page) && response.redirected) return warn("You are logged out. Reload the page to log in.");
   if (!$("#banner", page)) return warn(`The dashboard answered with status ${response.status}. Reload the page.`);
   warn($("#banner", page).textContent.trim());
   if (onlyBanner || response.status === 503) return;
+  if ($("#ended", page) && !$("#ended") && !document.body.ariaBusy) return showEnd($("#ended", page));
   document.title = page.title;
   const before = rowTops(), scope = selection.form?.dataset.scope;
   Idiomorph.morph($("main"), $("main", page), {
     callbacks: {
-      beforeNodeMorphed: (node) => !node.matches?.("input[type=search], select:focus, #picked"),
+      beforeNodeMorphed: (node) => node.id !== "picked" && !isInUse(node),
       beforeAttributeUpdated: (name) => name !== "checked" && name !== "open",
     },
   });
@@ -52,7 +68,7 @@ const searching = () => $("[data-searching]") && !document.hidden && $("#banner"
 // Rows must not move under someone who is picking, confirming, copying or about to press a row's button.
 const busy = () =>
   $("dialog").open || (!searching() && selection.boxes().some((box) => box.checked)) || !getSelection().isCollapsed ||
-  $(".shifting td button:focus-visible") || (matchMedia("(hover)").matches && $(".shifting td button:hover"));
+  $(`${ROW_BUTTON}:focus-visible`) || (matchMedia("(hover)").matches && $(`${ROW_BUTTON}:hover, td:hover button`));
 
 function showPace() {
   const held = live && busy();
@@ -105,7 +121,7 @@ document.addEventListener("click", (event) => {
 
 document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || $("dialog").open) return;
-  if (event.target.matches("input[type=search], select")) return;
+  if (event.target.matches("input:not([type=checkbox]), textarea, select")) return;
   const step = { j: 1, k: -1 }[event.key];
   const row = event.target.closest("tbody tr");
   if (event.key === "/") {

@@ -1,5 +1,5 @@
 -- Acts on as many of the ids ARGV[2...] as one call allows. request: {action, at or delay, and
--- state and filter if only such tasks are meant}.
+-- state, filter and only (the key of a set of ids) if only such tasks are meant}.
 -- Returns {how many it took, how many running ones it asked to stop, then {id, reason...} for each that was refused}.
 
 local actions = require('inspect/actions')
@@ -14,6 +14,7 @@ local function mismatch(id, task)
   if request.state and task.state ~= request.state then return { 'moved', task.id, task.state } end
   -- An id that was merged leads to another task.
   if request.state and task.id ~= id then return { 'missing', id, false } end
+  if request.only and call('SISMEMBER', request.only, id) == 0 then return { 'missing', id, false } end
   if request.filter and not require('inspect/filter').matches(id, request.filter) then
     return { 'missing', id, false }
   end

@@ -1,0 +1,60 @@
+"""Tasks that a command names by id."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from soloq.cli import frame
+from soloq.cli.common import Exit, Failure
+
+if TYPE_CHECKING:
+    from soloq.inspector.inspector import Inspector
+
+
+def naming_tasks(command: Callable[..., None]) -> Callable[..., None]:
+    id_option = click.option(
+        "--id", "-i", "named", multiple=True, help="A task's id, in place of an argument."
+    )
+    return click.argument("ids", nargs=-1)(frame.any_queue_option(id_option(command)))
+
+
+def locate(inspector: Inspector, queue: str | None, **given: tuple[str, ...]) -> dict[str, list[str]]:
+    """The ids, by queue."""
+    ids = [*given["named"], *given["ids"]]
+    if not ids:
+        raise click.UsageError("Name a task by its id.")
+    located: dict[str, list[str]] = {}
+    for id in ids:
+        if queue is not None and "…" not in id and "..." not in id:
+            located.setdefault(queue, []).append(id)
+            continue
+        found = [info for info in inspector.find(id) if queue in (None, info.queue)]
+        if not found and id.strip() and (longer := inspector.find(f"{id}...")):
+            raise Failure(
+                f"no task has the id {id!r}, but {longer[0].id!r} starts so. Give the whole id, or end "
+                "its start with three dots.",
+                Exit.NOT_FOUND,
+            )
+        if not found:
+            raise Failure(
+                f"no queue has a task {id!r}. One that succeeds is kept only for its retention.",
+                Exit.NOT_FOUND,
+            )
+        if len({info.id for info in found}) > 1:
+            raise Failure(
+                f"{id!r} fits {len(found)} tasks, such as {found[0].id!r}: give the whole id", Exit.USAGE
+            )
+        if len(queues := [info.queue for info in found]) > 1:
+            raise Failure(f"the queues {queues} each have a task {id!r}: choose with --queue", Exit.USAGE)
+        located.setdefault(queues[0], []).append(found[0].id)
+    return located
+
+
+def locate_one(inspector: Inspector, **given: Any) -> tuple[str, str]:
+    found = [(queue, id) for queue, ids in locate(inspector, **given).items() for id in ids]
+    if len(found) > 1:
+        raise click.UsageError("Name only one task.")
+    return found[0]

@@ -1,0 +1,69 @@
+"""Count tasks for a question, and remember them, so that the answer is about those alone."""
+
+from __future__ import annotations
+
+import secrets
+
+from soloq.errors import TaskStateError
+from soloq.info import TaskState
+from soloq.model.task_actions import STATES_BY_TAG, Selection
+from soloq.model.task_filter import TaskFilter
+from soloq.snapshots import OnProgress
+from soloq.store.connection.operation import Operation
+from soloq.store.inspection import given, listing
+from soloq.store.inspection.filters import filter_request
+from soloq.store.script import Script
+from soloq.store.store import Store
+
+_SELECT = Script("inspect/select")
+_KEPT_FOR_ANSWER, _KEPT_FOR_ACTION = 600, 3600
+
+
+def states_covered(action: str) -> dict[str, bool]:
+    """The states that an action reaches when none is named."""
+    # A running task cannot be archived or deleted, and the caller must hear that one is left.
+    return dict.fromkeys(STATES_BY_TAG[action], True) | {"active": action != "run"}
+
+
+def select(
+    store: Store,
+    queue: str,
+    action: str,
+    state: TaskState | None,
+    group: str | None,
+    where: TaskFilter,
+    progress: OnProgress | None,
+) -> Operation[Selection]:
+    sizes = yield from listing.sizes(store, queue, state, group, where.tag)
+    token, count, seen, total = secrets.token_hex(8), 0, 0, sum(sizes.values())
+    common = given(
+        state=state and state.value,
+        states=None if state else states_covered(action),
+        filter=filter_request(where),
+        token=token,
+        kept=_KEPT_FOR_ANSWER,
+    )
+    for name in sizes:
+        request = common | given(group=name)
+        cursor: list[bytes] | None = []
+        while cursor is not None:
+            following, looked_at, count = yield from store.call(
+                _SELECT, store.queue_key(queue), request, cursor
+            )
+            cursor, seen = [following] if following else None, seen + looked_at
+            if progress:
+                progress(min(seen, total), total)
+    return Selection(count, token)
+
+
+def take(store: Store, queue: str, selection: Selection) -> Operation[str]:
+    """Reserve the selection for one action. Returns the key of its set."""
+    key = store.queue_key(queue, f"selected:{selection.token}")
+    is_whole = (yield from store.command("SCARD", key)) >= selection.count
+    if not is_whole or not (yield from store.command("EXPIRE", key, _KEPT_FOR_ACTION, writes=True)):
+        raise TaskStateError(
+            "the count of these tasks is too old, or was used already, so nothing was done. Start again."
+        )
+    # Under its new name, a later question cannot remove it.
+    yield from store.command("RENAME", key, f"{key}:taken", writes=True)
+    return f"{key}:taken"
