@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from soloq.cli.common import safe
+from soloq.model.secrets import masked
 from soloq.presentation import display
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def _plain(value: Any) -> Any:
     for field in dataclasses.fields(value):
         name, item = field.name, getattr(value, field.name)
         if isinstance(item, bytes):
+            item = masked(item)
             try:
                 item = item.decode()
             except UnicodeDecodeError:

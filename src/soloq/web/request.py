@@ -18,7 +18,7 @@ from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Re
 
 from soloq.errors import UsageError
 from soloq.inspector.inspector import Inspector
-from soloq.model import validation
+from soloq.model import secrets, validation
 from soloq.model.task_filter import FILTER_FIELDS, TaskFilter
 from soloq.presentation import actions as words
 from soloq.presentation import blockers, display, servers
@@ -83,6 +83,7 @@ class Site:
         self.templates = _templates()
 
     def formatted(self, part: str, type: str, data: bytes) -> bytes:
+        data = secrets.masked(data)
         if (formatter := self.formatters[part]) is None:
             return data
         try:

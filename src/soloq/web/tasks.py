@@ -107,7 +107,8 @@ def download(request: DashboardRequest) -> Response:
         raise UsageError(f"this dashboard shows a {part} only through format_{part}")
     task = request.inspector.task(request.need("queue"), request.need("id"))
     headers = {"content-disposition": f'attachment; filename="{part}.bin"'}
-    return Response(getattr(task, part), media_type="application/octet-stream", headers=headers)
+    data = request.site.formatted(part, task.type, getattr(task, part) or b"")
+    return Response(data, media_type="application/octet-stream", headers=headers)
 
 
 def find(request: DashboardRequest) -> Response:
