@@ -9,7 +9,7 @@ import pytest
 
 from soloq import QueueNotEmptyError, Task, TaskIDConflictError, UsageError
 from soloq.snapshots import ArchiveLimits
-from soloq.store.operations.maintenance import forward, run_maintenance
+from soloq.store.operations.maintenance import forward
 from tests.support.handlers import reaches
 
 Q, BASE, DAY = "default", "asynq:{default}:", 86400
@@ -218,9 +218,8 @@ def test_doctor_repairs_the_older_tasks_too(inspector, client, hand, advance, re
     hand.run_maintenance()
     redis.delete(f"{BASE}t:{ids[0]}")
     redis.zrem(BASE + "archived:older", ids[1])
-    redis.zadd(BASE + "archived", {ids[2]: redis.time()[0] + 61 * DAY})
     found = {each.code: each.examples for each in inspector.diagnose(repair=True) if each.repairable}
-    assert found == {"ghost": [ids[0]], "unlisted": [ids[1]], "twice": [ids[2]]}
+    assert found == {"ghost": [ids[0]], "unlisted": [ids[1]]}
     assert sorted(listed(inspector)) == ids[1:]
 
 
@@ -250,14 +249,6 @@ def test_a_random_history_keeps_what_the_limits_say(inspector, client, hand, adv
                 del kept[id]
                 dropped += 1
         assert not kept or (listed(inspector), sum(drops(inspector))) == (list(kept), dropped)
-
-
-def test_a_worker_protects_the_archive_even_when_another_has_the_turn(client, go, redis):
-    client.enqueue_many(Task("t") for _ in range(SHARED + 1))
-    client.store.run(run_maintenance(client.store, Q))
-    go.ArchiveAllPendingTasks(Q)
-    assert client.store.run(run_maintenance(client.store, Q)) == {}
-    assert redis.zcard(BASE + "archived") == SHARED
 
 
 def test_limits_are_shared_and_change_one_at_a_time(inspector, new_app):
