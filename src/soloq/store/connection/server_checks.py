@@ -19,10 +19,13 @@ from soloq.store.script import Script
 if TYPE_CHECKING:
     from soloq.store.store import Store
 
-FORMAT = 1
+FORMAT = 2
 """The newest stored format that this code can work on: see docs/stored-format.md."""
 _OLDEST = (6, 2)
 _PROBE = Script("probe", writes=False)
+_RAISE_FORMAT = (
+    "if (redis.call('GET', KEYS[1]) or 0) - ARGV[1] < 0 then redis.call('SET', KEYS[1], ARGV[1]) end"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,10 +57,10 @@ def check_writable(store: Store, queue: str) -> Operation[None]:
 
 
 def record_format(store: Store) -> Operation[None]:
-    """Store the format's number, unless there is one. No number means format 1, so this may fail."""
+    """Raise the format's number to this code's, which stops older workers. An ACL may forbid the key."""
     key = store.global_key("format")
     with suppress(StoreError):
-        yield from store.link.scatter([(key, ("SET", key, FORMAT, "NX"))], patient=False)
+        yield from store.link.scatter([(key, ("EVAL", _RAISE_FORMAT, 1, key, FORMAT))], patient=False)
 
 
 def _check_scripts(store: Store) -> Operation[list[Finding]]:
