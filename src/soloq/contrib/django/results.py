@@ -101,13 +101,13 @@ def task_result(
 
 def unrecorded_error(info: TaskInfo) -> tuple[str, str]:
     """A crash, a timeout or a cancel gives an attempt no chance to record its end."""
-    reason = "\n".join(filter(None, [info.last_error, info.traceback]))
-    return class_path(SoloqError), reason or "archived by hand"
+    reason = "\n".join(filter(None, [info.why_archived, info.traceback]))
+    return class_path(SoloqError), reason
 
 
 def stored_result(task: DjangoTask, info: TaskInfo) -> TaskResult:
     record = record_of(info)
     if info.state is TaskState.ARCHIVED and record.finished_at is None:
         record.errors.append(unrecorded_error(info))
-        record.finished_at = info.last_failed_at
+        record.finished_at = info.ended_at
     return task_result(task, info.id, info, _STATUSES.get(info.state, TaskResultStatus.READY), record)
