@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from soloq.inspector.inspector import Inspector
     from soloq.model.options import TaskOptions
     from soloq.model.task import Task
+    from soloq.model.task_actions import Selection
     from soloq.model.task_filter import TaskFilter
     from soloq.model.unique import Unique
     from soloq.snapshots import BulkResult, KeyInfo, Page, QueueInfo
@@ -79,6 +80,7 @@ _HOMES = {
     "RetryEvent": "features.streams.values",
     "Schedule": "features.schedules.declaration",
     "Scheduler": "features.schedules.scheduler",
+    "Selection": "model.task_actions",
     "Stage": "features.workflows.timeline",
     "StepInfo": "features.workflows.timeline",
     "StreamEvent": "features.streams.values",
@@ -131,6 +133,7 @@ __all__ = [
     "RunHeldError",
     "Schedule",
     "Scheduler",
+    "Selection",
     "ServerNotFoundError",
     "SkipRetry",
     "Snooze",
