@@ -30,7 +30,7 @@ _ENDINGS: dict[bytes | None, Ending] = {
 _CLOCK_SKEW = 2
 
 
-def _read_progress(stored: bytes) -> Progress | None:
+def read_progress(stored: bytes) -> Progress | None:
     try:
         return msgspec.json.decode(stored, type=Progress)
     except DECODE_ERRORS:
@@ -89,7 +89,7 @@ def read_info(store: Store, queue: str, now_ms: int, description: Sequence[Any])
         retention=messages.retention_of(message),
         completed_at=as_datetime(message.completed_at),
         result=result or None,
-        progress=_read_progress(progress) if progress else None,
+        progress=read_progress(progress) if progress else None,
         key=_text(key) or message.unique_key.removeprefix(store.queue_key(queue, "unique:")) or None,
         waits_for=waits_for,
         cancel_requested=cancel is not None,
