@@ -11,7 +11,7 @@ from soloq.errors import SoloqError
 from soloq.features.groups.values import GroupInfo
 from soloq.features.limits.values import LimitInfo, LimitValueInfo
 from soloq.features.schedules.values import ScheduleEntry, ScheduleEvent, SkipReason
-from soloq.info import TaskState
+from soloq.info import TaskInfo, TaskState
 
 __all__ = [
     "ArchiveLimits",
@@ -240,7 +240,9 @@ class KeyInfo:
     text: str | None
     """The start of what `by=` or `key=` gave. None for a key that is made from the whole payload."""
     preview: str | None
-    """For a key that is made from the whole payload, its first 120 bytes, if they are still known."""
+    """For a key that is made from the whole payload, its first 1,024 bytes, if they are still known."""
+    cut: bool = False
+    """Whether `text` or `preview` is only the start."""
     policy: str
     """unique, once_per, latest, debounce, serial, or "timed" for Asynq's lock."""
     period: float
@@ -260,6 +262,44 @@ class KeyInfo:
     """When a timed lock or a cooling period ends."""
     version: str
     """Changes with the holder, the line or the start of cooling. `cancel_key` and `free_key` take it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """A task that `search_all` found."""
+
+    task: TaskInfo
+    found_in: str
+    """id, tag, fair key, group, type, payload, error, uniqueness key, result, or a run's steps."""
+    exact: bool
+    """False if the text is only a part of a longer word or number."""
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    """What `search_all` found, and where it could not look."""
+
+    matches: list[Match]
+    """Exact ones first, and then the latest."""
+    total: int
+    """How many tasks match. It is more than `matches` has if the limit was reached."""
+    keys: list[KeyInfo]
+    total_keys: int
+    searched: int
+    """How many tasks were read."""
+    not_searched: list[str]
+    """What was left out, in words."""
+
+
+@dataclass(frozen=True, slots=True)
+class FairKeyInfo:
+    """One fair key's share of a queue's pending tasks."""
+
+    fair_key: str | None
+    """None stands for the tasks that have no fair key."""
+    pending: int
+    oldest_age: float
+    """How long the oldest of them has waited."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,12 @@ CLOCK_KEPT = 7 * 86400
 UNREADABLE_TYPE = "soloq:unreadable"
 """The type of the message that stands in for one that cannot be decoded."""
 
+LONGEST_LABEL = 200
+"""How many characters of a uniqueness key's text are stored."""
+
+KEY_PREVIEW_BYTES = 1024
+"""How much of its task's payload a cooling key keeps, to be shown and searched."""
+
 LAST_PRINTABLE_TIME = 253_402_214_400
 """The latest Unix time that Go and Python can both show, in any time zone."""
 

@@ -19,6 +19,7 @@ from soloq.model.tenancy import TOP_PRIORITY
 from soloq.model.unique import Unique
 from soloq.store.connection.operation import Operation
 from soloq.store.connection.session import Session
+from soloq.store.constants import LONGEST_LABEL
 from soloq.store.ids import new_id
 from soloq.store.messages import complete_message, message_template, shape_field, tenancy_fields
 from soloq.store.operations.fail_fast import fail_fast
@@ -28,7 +29,6 @@ from soloq.store.store import Store
 
 _ENQUEUE = Script("enqueue", replicated=True, adds_tasks=True)
 _ENQUEUE_PLAIN = Script("enqueue", replicated=True, adds_tasks=True, lazy_modules=False)
-LONGEST_LABEL = 200
 _MOST_PLANS = 4096
 _pack = msgspec.msgpack.Encoder().encode
 _OUTCOMES = {outcome.encode(): outcome for outcome in Outcome}

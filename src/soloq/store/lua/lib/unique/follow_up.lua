@@ -12,7 +12,8 @@ local DEFAULT_FIRST_BACK_OFF = 15000
 local function overwrite(id, msg, rule, order, tags)
   tasks.set_tenancy(id, order, tags)
   call('HSET', TASK .. id, 'msg', msg .. message.text_field(message.ID, id), 'rule', rule)
-  call('HDEL', TASK .. id, 'result', 'progress', 'traceback', 'failures', 'crashes', 'unhandled_since', 'cancel', 'sole')
+  call('HDEL', TASK .. id, 'result', 'progress', 'traceback', 'failures', 'crashes', 'unhandled_since',
+    'cancel', 'sole')
   if call('HEXISTS', TASK .. id, 'watched') == 1 then require('workflows/hooks').pin(id) end
 end
 

@@ -5,17 +5,16 @@
 local policy_of = require('unique/key_format').policy_of
 local tasks = require('lifecycle/tasks')
 
-local PREVIEW_BYTES = 120
-
 -- since: when the holder took it. tail: the last place given out in its line, or 0 if there is no line.
 -- first: the time of the first request that a debounced task stands for. period_ends: when its policy's period does.
--- preview: the start of the payload, in a cooling record that has no label.
+-- preview, payload_size: the start of the payload, in a cooling record that has no label or only a cut one.
 local function read_record(packed)
   if not packed then return end
-  local rule, holder, label, since, tail, first, period_ends, preview = cmsgpack.unpack(packed)
+  local rule, holder, label, since, tail, first, period_ends, preview, payload_size = cmsgpack.unpack(packed)
   return {
     policy = policy_of(rule), rule = rule, holder = holder, label = label,
-    since = since, tail = tail, first = first, period_ends = period_ends, preview = preview,
+    since = since, tail = tail, first = first, period_ends = period_ends,
+    preview = preview, payload_size = payload_size,
   }
 end
 
@@ -54,9 +53,11 @@ local function cooling_of(name)
   if record and record.period_ends > now then return record end
 end
 
+-- Returns the start of the payload, and its whole size.
 local function preview_of(msg)
   local message = require('runtime/message')
-  return message.read_text(msg, message.PAYLOAD, PREVIEW_BYTES)
+  local size = message.read_number(msg, message.PAYLOAD)
+  return message.read_text(msg, message.PAYLOAD, constants.KEY_PREVIEW_BYTES), size
 end
 
 local function join_line(name, record, id)

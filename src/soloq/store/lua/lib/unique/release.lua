@@ -45,7 +45,8 @@ local function release_record(id, name, record, succeeded)
   if record.period_ends > now then
     local lasts = int_string(math.ceil(record.period_ends - now))
     -- A key of the whole payload has no label, and outlasts the task that would show what it stands for.
-    local msg = record.label == '' and call('HGET', TASK .. id, 'msg')
+    local needs_preview = record.label == '' or #record.label >= constants.LONGEST_LABEL
+    local msg = needs_preview and call('HGET', TASK .. id, 'msg')
     local preview = msg and cmsgpack.pack(keys.preview_of(msg)) or ''
     call('SET', Q .. 'cooling:' .. name, keys.pack_record(record) .. preview, 'PX', lasts)
   end
