@@ -17,6 +17,8 @@ class AttemptOutcome(msgspec.Struct, omit_defaults=True, gc=False):
     delay: int | None = None
     error: str | None = None
     traceback: str | None = None
+    worker: str | None = None
+    """With an error, the worker's "host:pid", for the task's list of failures."""
     spends_retry: bool = False
     retention: int | None = None
     progress: str | None = None

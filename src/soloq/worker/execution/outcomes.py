@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 import random
+import socket
 from typing import Any, TypeVar
 
 from soloq.app.app import App
@@ -30,6 +32,7 @@ from soloq.worker.execution.tracebacks import summary_of, traceback_of
 log = logging.getLogger("soloq.worker")
 
 _CONTROL = RevokeTask, SkipRetry, Snooze
+_HOST = socket.gethostname().replace(" ", "-")
 
 E = TypeVar("E", bound=BaseException)
 
@@ -183,7 +186,13 @@ def _retry_or_archive(app: App, attempt: Attempt, error: BaseException) -> Attem
 def _failure(attempt: Attempt, kind: Any, error: BaseException) -> AttemptOutcome:
     attempt.error = error
     timed_out = isinstance(error, TaskTimeoutError)
-    return AttemptOutcome(kind, error=summary_of(error), traceback=traceback_of(error), timed_out=timed_out)
+    return AttemptOutcome(
+        kind,
+        error=summary_of(error),
+        traceback=traceback_of(error),
+        worker=f"{_HOST}:{os.getpid()}",
+        timed_out=timed_out,
+    )
 
 
 def _is_only_control(error: BaseException | None, depth: int = 20) -> bool:
