@@ -77,8 +77,8 @@ def checked(task: Task, options: TaskOptions, max_payload: int) -> Task:
             f"expected a Task, not {validation.brief(task)}: make one with Task(type, payload), "
             "or with a task function's .task(...)"
         )
-    if REPLAY.get() is not None:
-        raise UsageError(
+    if (replay := REPLAY.get()) is not None:
+        raise replay.misuse(
             f"a workflow's body cannot enqueue {task.type!r}, since every replay would enqueue it again. "
             "Write `await task.run(...)`. To start it without waiting, enqueue it inside a step."
         )

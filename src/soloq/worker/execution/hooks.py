@@ -83,7 +83,8 @@ class Hooks:
             log.warning("on_archive hooks are slow, so the worker claims fewer tasks until they catch up")
 
     async def _call_archive_hooks(self, attempt: Attempt) -> None:
-        error = TaskCancelledError("the task was cancelled") if attempt.error is None else attempt.error
+        error = attempt.run.error if attempt.error is None and attempt.run else attempt.error
+        error = TaskCancelledError("the task was cancelled") if error is None else error
         attempt.error = None
         await self._call_each(self._app.archive_hooks, attempt, error)
         self.unfinished -= 1

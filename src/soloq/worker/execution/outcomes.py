@@ -76,17 +76,19 @@ def conclude(app: App, attempt: Attempt, value: Any, error: BaseException | None
         outcome = _after_stop(app, attempt, attempt.stop, error)
     elif error is not None:
         outcome = _after_error(app, attempt, error)
-    elif attempt.planned is not None:
-        outcome, attempt.value = attempt.planned, value
+    elif attempt.run is not None and attempt.run.outcome is not None:
+        outcome, attempt.value = attempt.run.outcome, value
     elif (retention := attempt.message.retention) > 0:
         outcome = _success(attempt, value, retention)
+        if retention >= PIN and (on_success := attempt.claim.worker_context.on_step_success):
+            on_success(attempt, outcome)
     else:
         if value is not None:
             attempt.value = value
         return
     outcome.progress = attempt.progress_json
-    if attempt.run_update is not None:
-        outcome.run = attempt.run_update
+    if attempt.run is not None and attempt.run.update is not None:
+        outcome.run = attempt.run.update
     attempt.outcome = outcome
 
 
