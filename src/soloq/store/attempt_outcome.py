@@ -12,7 +12,7 @@ class AttemptOutcome(msgspec.Struct, omit_defaults=True, gc=False):
 
     kind: Literal[
         "complete", "revoke", "cancel", "retry", "archive", "snooze", "requeue", "unhandled", "unreadable",
-        "limited", "suspend",
+        "limited", "suspend", "unstarted",
     ]  # fmt: skip
     delay: int | None = None
     error: str | None = None

@@ -121,6 +121,7 @@ class Engine:
             self._hooks,
             self._features,
             self._observe if self._observers else self.exchanger.finish,
+            self.exchanger.pass_slot,
             enforces_timeouts=not config.in_test_kit,
         )
         self._maintainer = QueueMaintainer(context, queues, self.exchanger, leases.renewer, config)
@@ -152,7 +153,7 @@ class Engine:
             self.loop.call_soon_threadsafe(self.quiet if order == "quiet" else stop_once)
 
     def _stop_claiming(self, status: Status) -> None:
-        self.exchanger.allowance = float("-inf")
+        self.exchanger.stop_claiming()
         for task in self._intake.tasks:
             task.cancel()
         self._changed.set()
@@ -260,7 +261,7 @@ class Engine:
             self._stop_at = stop_at or self._stop_at
         await self._intake.cancel()
         exchanger = self.exchanger
-        if running := sum(not attempt.ended for attempt in exchanger.held):
+        if running := sum(bool(attempt.route) and not attempt.ended for attempt in exchanger.held):
             log.info("waiting up to %g s for %d running tasks", self.config.shutdown_timeout, running)
         while not self._is_drained() and (left := (self._stop_at or 0) - monotonic()) > 0:
             await wait_for_event(self._changed, left)

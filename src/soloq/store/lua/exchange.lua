@@ -39,7 +39,7 @@ return receipt.once(function()
   -- Attempts that are not settled yet keep their slots.
   wanted = wanted - (#tokens - settled)
   local claims, paused = claim.new(wanted, lease_length, waits), call('EXISTS', Q .. 'paused')
-  if wanted > 0 and paused == 0 then claim.take(worker, wanted, claims, details.limited_types) end
+  if wanted > 0 and paused == 0 then claim.take(worker, wanted, claims, details) end
   local kept = { claims.token, claims.ids, settled, lost, archived, claims.fence or now_us, claims.exclusive_token }
   return reply(claims, settled, lost, archived, paused, wants_result), kept
 end, function(kept)

@@ -15,6 +15,9 @@ from soloq.store.script import Script
 from soloq.store.store import Store
 
 _EXCHANGE = Script("exchange")
+_CLAIMS_OF_CALL = Script("claims_of_call", writes=False)
+
+UNSTARTED = AttemptOutcome("unstarted")
 
 
 class Held(Protocol):
@@ -32,6 +35,25 @@ class Finished(Held, Protocol):
     result: bytes | None
 
 
+class Call(NamedTuple):
+    """An exchange, as its receipt knows it."""
+
+    queue: str
+    sender_id: str
+    number: int
+
+
+class _Unread(msgspec.Struct):
+    """A claim that its worker has not read, and gives back. It is a `Finished`."""
+
+    raw_id: bytes
+    token: float
+    outcome: AttemptOutcome | None
+    lock: str | None = None
+    key: bytes | None = None
+    result: bytes | None = None
+
+
 class _Details(msgspec.Struct, omit_defaults=True, gc=False):
     """What most requests lack. It is left out, here and in the reply, since Lua is slow to convert it."""
 
@@ -41,6 +63,7 @@ class _Details(msgspec.Struct, omit_defaults=True, gc=False):
     waits: bool = False
     blocked: bool = False
     limited_types: Sequence[str] | None = None
+    quick_types: Sequence[str] | None = None
     confirms: bool = False
     drops_values: bool = False
 
@@ -105,12 +128,14 @@ def exchange(
     confirms: bool = False,
     lease: float = LEASE_SECONDS,
     limited_types: Sequence[str] = (),
+    quick_types: Sequence[str] | None = None,
     keeps_values: bool = False,
 ) -> Operation[Exchanged]:
     """At most MAX_BATCH of each. With `wait`, Redis first waits that long for a task to claim.
 
     With `stands_by`, up to half of that wait is spent on standby: see lua/lib/lifecycle/standby.lua.
     Tasks that match `limited_types` will need a permit, so they get the longer lease of those with a key.
+    With `quick_types` it claims ahead, and stops at the first task that must not wait: see claim.lua.
     `confirms` is for a call that was answered before: the reply then has no messages.
     `keeps_values` says that the caller can answer `wants_result`.
     """
@@ -119,6 +144,7 @@ def exchange(
         waits=with_pending_since,
         blocked=wait > 0,
         limited_types=limited_types or None,
+        quick_types=quick_types,
         confirms=confirms,
         drops_values=not keeps_values,
     )
@@ -166,6 +192,12 @@ def exchange(
     if woken_by is bytes and not (exchanged.ids or exchanged.more or exchanged.paused):
         return exchanged._replace(woke_in_vain=True)
     return exchanged
+
+
+def claims_of(store: Store, call: Call) -> Operation[list[Finished]]:
+    """What an exchange claimed, the last first, ready to be given back."""
+    claims = yield from store.call(_CLAIMS_OF_CALL, store.queue_key(call.queue), call[1:])
+    return [_Unread(id, float(token), UNSTARTED) for id, token in reversed(claims)]
 
 
 def count_completed(store: Store, queue: str) -> Operation[int]:

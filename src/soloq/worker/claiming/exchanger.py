@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import monotonic
 
 from soloq.errors import StoreError, StoreUnavailableError
@@ -13,10 +14,11 @@ from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.connection.session import Sender
 from soloq.store.constants import MAX_BATCH
 from soloq.store.operations import leases
-from soloq.store.operations.exchange import Exchanged, exchange
+from soloq.store.operations.exchange import UNSTARTED, Call, Exchanged, exchange
 from soloq.store.operations.fail_fast import fail_fast
 from soloq.store.store import Store
 from soloq.worker.background import Background, Health
+from soloq.worker.claiming.ahead import Pace, Waiting
 from soloq.worker.claiming.memory_guard import MemoryGuard
 from soloq.worker.claiming.queues import Queue, Queues
 from soloq.worker.config import WorkerConfig
@@ -33,9 +35,12 @@ REST_SECONDS = 0.5
 
 
 class ExchangeRequest:
-    """One exchange. It owns the slots of the attempts that it settles, and `reserved` free ones."""
+    """One exchange. It has the room of the attempts that it settles, and `reserved` more.
 
-    __slots__ = ("finished", "queue", "reserved", "sender", "sent_at", "stands_by", "wakes", "wanted")
+    Unless it claims ahead, it also keeps a slot for each task that it wants, so that they start at once.
+    """
+
+    ahead: Call | None = None
 
     def __init__(self, queue: Queue, finished: list[Attempt], wanted: int, sender: Sender) -> None:
         self.queue = queue
@@ -81,9 +86,19 @@ class Exchanger:
         self._with_pending_since = with_pending_since
         self._lease = config.lease
         self._limited_types = limited_types
-        self._concurrency = self._free = concurrency = config.concurrency
-        is_split = concurrency >= _FEWEST_THREADS_SPLIT or not uses_threads
-        self._batch = min(MAX_BATCH, -(-concurrency // _MAX_EXCHANGE_LOOPS) if is_split else concurrency)
+        self._concurrency = concurrency = config.concurrency
+        self._free = concurrency
+        """Room for claims. An attempt takes it until it is settled, so claiming ahead makes it negative."""
+        self._slots = concurrency
+        """How many more attempts may run."""
+        self._passed_slot: set[Attempt] = set()
+        self._is_starting = False
+        self._loop = asyncio.get_running_loop()
+        self._pace = Pace()
+        self._waiting = Waiting(store, config.id, self._on_given_back)
+        self._is_split = concurrency >= _FEWEST_THREADS_SPLIT or not uses_threads
+        self._batch = 1
+        """The most attempts that one exchange settles, or claims."""
         self._memory = MemoryGuard(store)
         self._waiting_for_room: set[Attempt] = set()
         self._unsettled: deque[Queue] = deque()
@@ -102,7 +117,7 @@ class Exchanger:
 
     @property
     def may_claim(self) -> bool:
-        return self._free > 0 and self.allowance > 0
+        return self._free > 0 and self._slots > 0 and self.allowance > 0
 
     def finished(self) -> set[Attempt]:
         """The attempts that have ended and wait to be settled. Safe from any thread."""
@@ -124,11 +139,61 @@ class Exchanger:
     def withhold_slots(self, count: int) -> None:
         """Claim that many fewer tasks at once, until a negative `count` gives the slots back."""
         self._free -= count
+        self._slots -= count
         if count < 0:
+            self._start_waiting()
             self.start_exchange_loop()
             self._changed.set()
 
+    def stop_claiming(self) -> None:
+        self.allowance = float("-inf")
+        self._waiting.close()
+
+    def pass_slot(self, attempt: Attempt) -> Attempt | None:
+        """For a thread whose attempt has just succeeded: the next one, which needs no pass of the loop."""
+        if self._waiting.attempts and self._slots >= 0 and (following := self._waiting.take()):
+            self._passed_slot.add(attempt)
+            return following
+        return None
+
     def finish(self, attempt: Attempt) -> None:
+        """For each attempt that was started."""
+        self._pace.note_end(attempt)
+        self._settle_soon(attempt)
+        if attempt in self._passed_slot:
+            self._passed_slot.remove(attempt)
+            return
+        self._slots += 1
+        if not self._is_starting and self._waiting.attempts:
+            self._start_waiting()
+
+    def _start_waiting(self) -> None:
+        # A handler that never waits ends inside `_start`, and must not start the next by recursion.
+        self._is_starting = True
+        try:
+            while self._slots > 0 and (attempt := self._waiting.take()):
+                self._slots -= 1
+                self._start((attempt,))
+        finally:
+            self._is_starting = False
+
+    def _on_given_back(self, attempts: list[Attempt]) -> None:
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._give_back, attempts)
+
+    def _give_back(self, attempts: Sequence[Attempt]) -> None:
+        self._pace.pause()
+        for attempt in attempts:
+            attempt.ended, attempt.outcome = True, UNSTARTED
+            self._settle_unstarted(attempt)
+
+    def _settle_unstarted(self, attempt: Attempt) -> None:
+        # It does not count towards `max_tasks`.
+        self.allowance += 1
+        self.claimed -= 1
+        self._settle_soon(attempt)
+
+    def _settle_soon(self, attempt: Attempt) -> None:
         queue = self._queues.by_name[attempt.claim.queue]
         if not queue.finished:
             self._unsettled.append(queue)
@@ -150,9 +215,17 @@ class Exchanger:
             self.start_exchange_loop()
         return exchanged
 
-    def _new_request(self, queue: Queue, finished: list[Attempt], wanted: int) -> ExchangeRequest:
-        wanted = int(max(0, min(wanted, self._batch, self.allowance)))
+    def _new_request(
+        self, queue: Queue, finished: list[Attempt], wanted: int, ahead: int = 0
+    ) -> ExchangeRequest:
+        most = self._batch if ahead else min(self._batch, self._slots)
+        wanted = int(max(0, min(wanted + ahead, most, self.allowance)))
         request = ExchangeRequest(queue, finished, wanted, self._senders.pop() if self._senders else Sender())
+        if ahead and wanted:
+            request.ahead = Call(queue.name, request.sender.id, request.sender.number)
+            self._waiting.expect(request.ahead)
+        else:
+            self._slots -= wanted
         self._requests.add(request)
         self._free -= request.reserved
         self.allowance -= wanted
@@ -160,6 +233,9 @@ class Exchanger:
 
     def _next_request(self) -> ExchangeRequest | None:
         best = self._queues.next()
+        ahead = self._pace.ahead if best is not None and not self._memory.postponing else 0
+        share = -(-(self._concurrency + ahead) // _MAX_EXCHANGE_LOOPS)
+        self._batch = min(MAX_BATCH, share if ahead or self._is_split else self._concurrency)
         while self._unsettled:
             queue = self._unsettled.popleft()
             if queue.failing or not queue.finished:
@@ -168,11 +244,11 @@ class Exchanger:
             if queue.finished:
                 self._unsettled.append(queue)
             # Even a queue that seems empty is asked: settling can release a follow-up.
-            return self._new_request(
-                queue, finished, self._free + len(finished) if best in (queue, None) else 0
-            )
-        if best is not None and self.may_claim:
-            return self._new_request(best, [], self._free)
+            if best in (queue, None):
+                return self._new_request(queue, finished, self._free + len(finished), ahead)
+            return self._new_request(queue, finished, 0)
+        if best is not None and self._free + ahead > 0 and self.allowance > 0 and (ahead or self._slots > 0):
+            return self._new_request(best, [], self._free, ahead)
         return None
 
     async def _exchange_loop(self) -> None:
@@ -208,6 +284,7 @@ class Exchanger:
                     keeps_values=True,
                     lease=self._lease.seconds,
                     limited_types=self._limited_types,
+                    quick_types=self._pace.quick_types if request.ahead else None,
                     confirms=bool(messages),
                 )
             )
@@ -236,6 +313,8 @@ class Exchanger:
             if wait:
                 self._resend(request, pause=0, unsent=False)
             raise
+        if not wait:
+            self._pace.note_reply(request.sent_at)
         self._apply(request, exchanged)
         return exchanged
 
@@ -257,7 +336,7 @@ class Exchanger:
         await asyncio.sleep(REST_SECONDS)
         self._free -= len(attempts)
         for attempt in attempts:
-            self.finish(attempt)
+            self._settle_soon(attempt)
         self._waiting_for_room.difference_update(attempts)
 
     def _resend(self, request: ExchangeRequest, *, pause: float, unsent: bool) -> None:
@@ -288,6 +367,8 @@ class Exchanger:
 
     def _release(self, request: ExchangeRequest, claimed: int) -> None:
         self._free += request.reserved + len(request.finished) - claimed
+        if not request.ahead:
+            self._slots += request.wanted - claimed
         self.allowance += request.wanted - claimed
         self.claimed += claimed
         self._senders.append(request.sender)
@@ -310,33 +391,40 @@ class Exchanger:
         elif queue.wakes == request.wakes:
             self._queues.mark_idle(queue, paused=bool(exchanged.paused))
         for index in exchanged.lost:
-            log.warning(
-                "task %r lost its lease, so its outcome was not stored", request.finished[index - 1].id
-            )
+            if (lost := request.finished[index - 1]).outcome is not UNSTARTED:
+                log.warning("task %r lost its lease, so its outcome was not stored", lost.id)
         for index in exchanged.archived:
             self._on_archived(request.finished[index - 1])
         for orphan_id in exchanged.orphan_ids:
             log.warning(
                 "dropped id %r from queue %r: there is no pending task with this id", orphan_id, queue.name
             )
+        attempts: list[Attempt] = []
         if exchanged.ids:
             self._queues.charge(queue, len(exchanged.ids))
             attempts = attempts_of(exchanged, queue.name, self._worker_context, request.sent_at)
             self.held.update(attempts)
+        if request.ahead:
+            if not self._waiting.add(request.ahead, attempts):
+                self._give_back(attempts[::-1])
+            elif exchanged.more and len(attempts) < request.wanted:
+                # The next task must not wait, so it needs an exchange that keeps slots.
+                self._pace.pause()
+        elif attempts:
             if self._worker_context.stopping:
                 for attempt in attempts:
                     attempt.tell_to_stop(Stop.SHUTDOWN)
             elif queue.name in self._memory.postponing:
                 attempts = [attempt for attempt in attempts if not self._postpone(attempt)]
             self._start(attempts)
+        if self._waiting.attempts:
+            self._start_waiting()
 
     def _postpone(self, attempt: Attempt) -> bool:
         if not self._memory.postpones(attempt):
             return False
-        # It does not count towards `max_tasks`.
-        self.allowance += 1
-        self.claimed -= 1
-        self.finish(attempt)
+        self._slots += 1
+        self._settle_unstarted(attempt)
         return True
 
     async def renew_claims_in_transit(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import copy_context
 from functools import partial
 from threading import get_ident
 from time import monotonic
@@ -33,7 +34,10 @@ _MOST_TYPES = 10_000
 
 
 class Runner:
-    """`services` adapt routes and give their gates. `on_finish` gets each attempt that is ready to settle."""
+    """`services` adapt routes and give their gates. `on_finish` gets each attempt that is ready to settle.
+
+    `pass_slot` is called on the thread of an attempt that has succeeded, and may return one to run next.
+    """
 
     def __init__(
         self,
@@ -43,13 +47,16 @@ class Runner:
         hooks: Hooks,
         services: Sequence[Service],
         on_finish: Callable[[Attempt], None],
+        pass_slot: Callable[[Attempt], Attempt | None],
         *,
         enforces_timeouts: bool,
     ) -> None:
         self._app = app
         self._background = background
         self._on_finish = on_finish
+        self._pass_slot = pass_slot
         self._loop = asyncio.get_running_loop()
+        self._context = copy_context()
         self._threads = threads
         self._hooks = hooks
         self._services = services
@@ -77,7 +84,29 @@ class Runner:
                 if not attempt.ended:
                     running[attempt] = job
             else:
-                self._threads.submit(partial(_call, route.call, argument), attempt, self._thread_ended)
+                self._threads.submit(partial(self._call, route.call, argument), attempt, self._thread_ended)
+
+    def _call(self, call: Callable[[Any], Any], argument: Any, attempt: Attempt) -> Any:
+        CURRENT.set(attempt)
+        attempt.thread = get_ident()
+        value = call(argument) if attempt.may_start() else None
+        if type(value) not in PLAIN_TYPES:
+            return exhausted(value)
+        if following := self._pass_slot(attempt):
+            self._start_from_thread(following)
+        return value
+
+    def _start_from_thread(self, attempt: Attempt) -> None:
+        """Going through the event loop would cost a quick `def` handler more than all the rest."""
+        route, needs_task = self._routes.get(attempt.message.type) or (None, False)
+        self._running[attempt] = None
+        is_usual = not attempt.stop and attempt.ends_at >= self._alarm_at and not start_error(attempt)
+        if route is None or route.is_async or not is_usual:
+            self._loop.call_soon_threadsafe(self.start, [attempt], context=self._context)
+            return
+        attempt.route = route
+        call = partial(self._call, route.call, attempt.task if needs_task else attempt.message)
+        self._threads.follow(self._context.copy(), call, attempt, self._thread_ended)
 
     def _find_route(self, type: str) -> tuple[Route, bool]:
         """The route inside its middleware, and whether it needs a whole Task and not just the payload."""
@@ -170,9 +199,10 @@ class Runner:
 
     def _on_alarm(self) -> None:
         self._alarm, self._alarm_at = None, float("inf")
-        for attempt in self._running:
+        running = list(self._running)
+        for attempt in running:
             attempt.stop_if_timed_out()
-        upcoming = [attempt.ends_at for attempt in self._running if attempt.stop is None]
+        upcoming = [attempt.ends_at for attempt in running if attempt.stop is None]
         if upcoming:
             self._set_alarm(min(upcoming))
 
@@ -183,13 +213,6 @@ class Runner:
 
 def _no_handler(task: Task) -> None:
     raise HandlerNotFoundError(f"this app has no handler for type {task.type!r}")
-
-
-def _call(call: Callable[[Any], Any], argument: Any, attempt: Attempt) -> Any:
-    CURRENT.set(attempt)
-    attempt.thread = get_ident()
-    value = call(argument) if attempt.may_start() else None
-    return value if value is None else exhausted(value)
 
 
 def _call_handler(handler: Callable[[Task], Any], task: Task) -> Any:

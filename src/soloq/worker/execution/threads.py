@@ -18,7 +18,8 @@ log = logging.getLogger("soloq.worker")
 
 Done: TypeAlias = Callable[[Any, Any, BaseException | None], None]
 """Gets the argument, then what the function returned or raised."""
-_Work: TypeAlias = tuple[contextvars.Context, Callable[[Any], Any], Any, Done]
+_Work: TypeAlias = tuple[contextvars.Context, Callable[[Any], Any], Any, Done, float]
+"""It ends with the time at which it was queued."""
 
 _QUICK = 0.0001
 _CHECK_AFTER = 0.002
@@ -29,7 +30,7 @@ def _resolve(ended: asyncio.Future[Any], _: object, value: Any, error: BaseExcep
 
 
 class Threads:
-    """Grows to as many threads as were ever busy at once. Use it from its event loop only."""
+    """Grows to as many threads as were ever busy at once. Only `follow` is for other threads."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -37,35 +38,46 @@ class Threads:
         # One thread is woken at a time. Waking one for each task halves the rate of quick tasks.
         self._bell: SimpleQueue[bool] = SimpleQueue()
         self._ringing = self._quick = self._checking = False
-        self._done: deque[tuple[Done, Any, Any, BaseException | None]] = deque()
+        self._done: deque[tuple[Done, Any, Any, BaseException | None, bool]] = deque()
         self._threads: list[threading.Thread] = []
-        self._busy = self._submitted = 0
+        self._busy = 0
+        self._followed: set[int] = set()
+        """The threads whose present function has called `follow`."""
         self._waking = False
 
     def submit(self, function: Callable[[Any], Any], argument: Any, done: Done) -> None:
         self._busy += 1
-        self._submitted += 1
         if self._busy > len(self._threads):
             self._add_thread()
-        self._work.append((contextvars.copy_context(), function, argument, done))
+        self._work.append((contextvars.copy_context(), function, argument, done, perf_counter()))
         self._ring()
         if not self._checking:
             self._checking = True
-            self._loop.call_later(_CHECK_AFTER, self._check, self._submitted)
+            self._loop.call_later(_CHECK_AFTER, self._check)
+
+    def follow(
+        self, context: contextvars.Context, function: Callable[[Any], Any], argument: Any, done: Done
+    ) -> None:
+        """Like `submit`, as the last act of a submitted function. Its thread is about to be free."""
+        self._followed.add(threading.get_ident())
+        self._work.append((context, function, argument, done, perf_counter()))
 
     def _add_thread(self) -> None:
         thread = threading.Thread(target=self._serve, name=f"soloq-{len(self._threads)}", daemon=True)
         thread.start()
         self._threads.append(thread)
 
-    def _check(self, submitted_before: int) -> None:
-        """Wake another thread for work that has waited since the last check."""
-        if self._submitted - len(self._work) < submitted_before:
+    def _check(self) -> None:
+        """Wake another thread for work that has waited too long."""
+        try:
+            queued_at = self._work[0][-1]
+        except IndexError:
+            self._checking = False
+            return
+        if perf_counter() - queued_at >= _CHECK_AFTER / 2:
             self._quick = False
             self._ring()
-        self._checking = bool(self._work)
-        if self._checking:
-            self._loop.call_later(_CHECK_AFTER, self._check, self._submitted)
+        self._loop.call_later(_CHECK_AFTER, self._check)
 
     async def run(self, function: Callable[[Any], Any], argument: Any) -> Any:
         """A thread cannot be interrupted, so a cancellation is held back until the function has ended."""
@@ -107,12 +119,16 @@ class Threads:
         if self._work and not self._quick:
             self._ring()
         began = perf_counter()
-        context, function, argument, done = work
+        context, function, argument, done, _ = work
         del work
         try:
-            self._done.append((done, argument, context.run(function, argument), None))
+            value = context.run(function, argument)
         except BaseException as error:
-            self._done.append((done, argument, None, error))
+            self._done.append((done, argument, None, error, False))
+        else:
+            if is_followed := threading.get_ident() in self._followed:
+                self._followed.remove(threading.get_ident())
+            self._done.append((done, argument, value, None, is_followed))
         self._quick = perf_counter() - began < _QUICK
         # A traceback holds this frame.
         del context, argument, done
@@ -123,8 +139,8 @@ class Threads:
     def _collect(self) -> None:
         self._waking = False
         while self._done:
-            done, argument, value, error = self._done.popleft()
-            self._busy -= 1
+            done, argument, value, error, is_followed = self._done.popleft()
+            self._busy -= not is_followed
             done(argument, value, error)
 
     def close(self) -> None:

@@ -75,7 +75,7 @@ class Reporter:
         running = [
             Running(a.raw_id, a.message, a.queue, a.claim.store_time, a.deadline.timestamp())
             for a in list(self._held)
-            if not a.ended
+            if a.route is not None and not a.ended
         ]
         try:
             self._run(self._beat(running))

@@ -62,8 +62,10 @@ local function lease_claims(claims, score, exclusive_score)
 end
 
 -- Adds up to `wanted` tasks to `claims`, and fewer if they are large.
--- `limited_types` is false, or the patterns of those that need a permit.
-local function take(worker, wanted, claims, limited_types)
+-- `details` may have `limited_types`, the patterns of those that need a permit, and `quick_types` to claim ahead.
+local function take(worker, wanted, claims, details)
+  local limited_types = details.limited_types
+  local may_wait = details.quick_types and require('lifecycle/ahead').rule_for(details.quick_types)
   local popped, had_turn = pending_head.pop(wanted)
   if not popped then return end
   claims.popped = true
@@ -78,12 +80,16 @@ local function take(worker, wanted, claims, limited_types)
     local hash = TASK .. id
     local fields = read_task(claims, hash)
     local msg, state, name, cancelled, full_exit = fields[1], fields[2], fields[3], fields[4], fields[5]
+    if may_wait and msg and not may_wait(id, msg, name) then
+      pending_head.unpop(popped, index, had_turn)
+      break
+    end
     local expected = had_turn and had_turn[id] and 'scheduled' or 'pending'
     local starts, changed = msg and (state == expected or not state), false
     if not starts then
       if not msg then require('lifecycle/exit').discard(id) end
       append(claims.orphan_ids, id)
-    elseif name or cancelled then
+    elseif cancelled or (name and not may_wait) then
       starts, changed = require('unique/start').is_allowed(id, name, cancelled)
     end
     if changed then fields = read_task(claims, hash) end

@@ -68,7 +68,9 @@ local function attempts(worker, tokens, outcomes, names, timed_locks, keeps_valu
           held[#held], settled, wants_result = nil, index - 1, 1
           break
         end
-        if task and require('lifecycle/outcomes').apply(task, outcome) then append(archived, index) end
+        local apply = task and (outcome.kind == 'unstarted' and require('lifecycle/ahead').give_back
+          or require('lifecycle/outcomes').apply)
+        if apply and apply(task, outcome) then append(archived, index) end
         if require('runtime/bytes').fill_a_batch() then
           settled = index
           break

@@ -1,0 +1,61 @@
+-- Tasks that are claimed ahead wait in their worker for a slot: which may, and how they come back.
+
+local byte, sub = string.byte, string.sub
+-- Protobuf's tags. runtime/message would read the same fields in three passes, and this runs for every task.
+local TYPE, MAX_RETRY, RETRIED = 1 * 8 + 2, 5 * 8, 6 * 8
+
+-- The type, and how many retries are left. Nothing for a message with a field of an unusual kind.
+local function read(msg)
+  local at, size, its_type, max_retry, retried = 1, #msg, nil, 0, 0
+  while at < size do
+    local tag, value, high = byte(msg, at, at + 2)
+    if value < 128 then
+      at = at + 2
+    elseif high and high < 128 then
+      value, at = value - 128 + high * 128, at + 3
+    else
+      value, at = require('runtime/message').read_varint(msg, at + 1)
+      if not value then return end
+    end
+    local wire = tag % 8
+    if tag >= 128 or (wire ~= 0 and wire ~= 2) then return end
+    if wire == 2 then
+      if tag == TYPE then its_type = sub(msg, at, at + value - 1) end
+      at = at + value
+    elseif tag == MAX_RETRY then
+      max_retry = value
+    elseif tag == RETRIED then
+      retried = value
+    end
+  end
+  return its_type, max_retry - retried
+end
+
+-- A crash spends a retry, so a task that has none left could be archived without having begun.
+-- And a claim that changes a uniqueness key, as when a period begins, must be the real start.
+local function rule_for(quick_types)
+  local is_quick = {}
+  for index = 1, #quick_types do is_quick[quick_types[index]] = true end
+  return function(id, msg, name)
+    local its_type, retries_left = read(msg)
+    return its_type and is_quick[its_type] and retries_left > 0
+      and (not name or require('unique/keys').is_sole_holder(id, name))
+  end
+end
+
+-- Puts a task that never began where it was: first in its queue, with its time of arrival, and next in turn.
+-- Returns true if it archived the task, which was cancelled meanwhile.
+local function give_back(task)
+  local hash = TASK .. task.id
+  local since, returned, order = unpack(call('HMGET', hash, 'pending_since', 'returned', 'order'))
+  local archived = require('lifecycle/outcomes').apply(task, { kind = 'requeue' })
+  if not since or call('HEXISTS', hash, 'pending_since') == 0 then return archived end
+  call('HSET', hash, 'pending_since', since)
+  if returned then call('HSET', hash, 'returned', returned) else call('HDEL', hash, 'returned') end
+  require('lifecycle/pending').flush()
+  local ring = require('fairness/turns').RING
+  local front = call('ZRANGE', ring, 0, 0, 'WITHSCORES')[2]
+  if front then call('ZADD', ring, int_string(front - 1), string.match(order or '', '^[^\n]*')) end
+end
+
+return { rule_for = rule_for, give_back = give_back }
