@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
@@ -223,7 +224,7 @@ def test_a_timeout_starts_when_its_task_does_and_a_deadline_stays(app, patient):
         time.sleep(0.5 if task.payload == b"1" else 0)
 
     tasks = numbered(3, timeout=100)
-    app.client.enqueue_many([*tasks, Task("t", b"deadline", deadline=deadline)])
+    app.client.enqueue_many([*tasks, Task("t", b"deadline", deadline=datetime.fromtimestamp(deadline, UTC))])
     burst(app, concurrency=1)
     assert left[b"2"][0] == pytest.approx(100, abs=0.25)
     assert sum(left[b"deadline"]) == pytest.approx(deadline, abs=0.25)

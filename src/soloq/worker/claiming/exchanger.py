@@ -94,6 +94,7 @@ class Exchanger:
         self._passed_slot: set[Attempt] = set()
         self._is_starting = False
         self._loop = asyncio.get_running_loop()
+        self._claims_ahead = not config.in_test_kit
         self._pace = Pace()
         self._waiting = Waiting(store, config.id, self._on_given_back)
         self._is_split = concurrency >= _FEWEST_THREADS_SPLIT or not uses_threads
@@ -313,7 +314,7 @@ class Exchanger:
             if wait:
                 self._resend(request, pause=0, unsent=False)
             raise
-        if not wait:
+        if not wait and self._claims_ahead:
             self._pace.note_reply(request.sent_at)
         self._apply(request, exchanged)
         return exchanged
