@@ -68,6 +68,10 @@ class LimitNotFoundError(SoloqError, LookupError):
     """No worker has declared a limit of this name."""
 
 
+class ScheduleNotFoundError(SoloqError, LookupError):
+    """No schedule is stored under this name, and no worker has declared one."""
+
+
 class ServerNotFoundError(SoloqError, LookupError):
     """No running worker has this id."""
 

@@ -12,7 +12,7 @@ QUEUE_KEY = re.compile(r"(.*?:\{.*?\}:)(.*)", re.DOTALL)
 # Keys that may outlast a queue's tasks. Any other needs a task behind it, or an expiry.
 LASTING = {"processed", "failed", "paused", "deduplicated", "archive", "spellings", "waits"}
 GLOBAL = re.compile(
-    r".*:(format|queues|servers|workers|schedulers|scheduler_history:.*|schedules?:.*|limit:\{.*\}:(overrides|pauses))"
+    r".*:(format|queues|servers|workers|schedulers(:.*)?|scheduler_history:.*|schedules?:.*|limit:\{.*\}:(overrides|pauses))"
 )
 STRUCTURES = {
     "pending",

@@ -126,7 +126,9 @@ class App(DeclaresWorkflows, DeclaresSchedules, DeclaresAggregators):
         """An `Inspector` that shares this app's connections and settings."""
         from soloq.inspector.inspector import Inspector
 
-        return Inspector.on(self.client)
+        inspector = Inspector.on(self.client)
+        inspector._app_schedules = self.schedules
+        return inspector
 
     @overload
     def task(
