@@ -20,7 +20,7 @@ def test_runs_are_listed_across_queues_with_what_they_wait_for(soloq, publishing
     assert re.search("second +default +publish +0 of 2 +waits for 2 of 2 steps: embed", listed)
     assert re.search("other +more +publish +1 of 1 +waits for signal “approved”, and times out in", listed)
     pages = [soloq.json(f"workflow list --size 2 --page {n}") for n in (1, 2)]
-    assert [[run["id"] for run in page] for page in pages] == [["second", "first"], ["other"]]
+    assert [[run["id"] for run in page] for page in pages] == [["second", "other"], ["first"]]
     assert [run["id"] for run in soloq.json("workflow ls -q more --size 0")] == ["other"]
 
 
@@ -30,7 +30,7 @@ def test_a_failed_fan_out_is_counted_searched_and_run_again(soloq, publishing):
 
     assert "cannot read p7" in soloq("workflow list -s failed").stdout
     assert re.search(
-        "0 +embed +failed .* 40 tasks +39 succeeded, 1 failed", soloq("workflow inspect doc").stdout
+        "0 +embed +failed .* 40 steps +39 succeeded, 1 failed", soloq("workflow inspect doc").stdout
     )
     assert soloq.json("workflow inspect doc")["stages"][0]["counts"] == {"succeeded": 39, "failed": 1}
     assert [step["number"] for step in soloq.json("workflow steps doc --stage 0 -s failed")] == [7]
@@ -80,3 +80,31 @@ def test_a_step_names_its_runs(soloq, publishing):
     shown = soloq("task inspect", first.steps()[0].task_id).stdout
     assert sorted(re.search("Step of +(.*)", shown)[1].split(", ")) == ["one", "two"]
     assert f"{first.steps()[0].task_id} (joined)" in soloq("workflow inspect two").stdout
+
+
+def test_runs_are_searched_in_every_state(soloq, publishing):
+    def found(options):
+        return [run["id"] for run in soloq.json(f"workflow list {options}")]
+
+    publishing.broken.add("torn")
+    publishing.start("live", "a", tags=["order:17"])
+    publishing.start("failed", "torn", tags=["order:17"])
+
+    assert found("--tag order:17") == found("-w pub* --since 1h") == ["failed", "live"]
+    assert found("--tag order:17 -s live") == ["live"]
+    assert found("--text TORN") == ["failed"]
+    assert "No runs match" in soloq("workflow list --until 2020-01-31").stderr
+    assert "swap them" in soloq("workflow list --since 1h --until 2h", exits=2).stderr
+    assert "is not a time" in soloq("workflow list --since 31/01", exits=2).stderr
+
+
+def test_a_step_is_shown_whole(soloq, publishing):
+    publishing.broken.add("torn")
+    publishing.start("doc", "w" * 300, "torn")
+
+    assert f"vector of {'w' * 300}" in soloq("workflow step doc 0").stdout
+    assert re.search(
+        r'(?s)"page": "torn".*Failed attempts\n#1 at .*Traceback', soloq("workflow step doc 1").stdout
+    )
+    assert "has no step 2" in soloq("workflow step doc 2", exits=3).stderr
+    assert "\\n" not in soloq("workflow inspect doc").stdout

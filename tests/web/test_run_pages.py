@@ -1,5 +1,7 @@
 import pytest
+from pydantic import SecretStr
 
+from soloq import flow
 from soloq.web import Dashboard
 from tests.support.sample_workflow import Publishing
 from tests.web.visitor import Visitor
@@ -26,9 +28,9 @@ def test_a_run_and_a_shared_step_link_to_each_other(visitor, publishing):
         publishing.start(id, "a", drain=["default"])
 
     page = visitor.open("/workflows").follow(ODD)
-    assert page.part("standing").text == "This run waits for embed."
+    assert page.part("standing").text == "This run waits for embed; its queue has no worker."
     assert "joined" in page.part("timeline").text
-    step = visitor.open(page.part("timeline").all("tbody")[0].all("a")[0]["href"])
+    step = page.follow("embed").follow("See its task")
     assert {link.text for link in step.part("step-of").all("a")} == {"doc", ODD}
     assert step.follow("doc").follow("See it as a task").follow("See its timeline").facts()["Id"] == "doc"
 
@@ -41,12 +43,14 @@ def test_a_fan_out_is_counted_and_its_failure_is_run_again_once(visitor, publish
     ((number, _, _, state, _, error),) = page.follow("1 failed").part("steps").rows()
     assert (number, state) == ("55", "failed")
     assert "cannot read p55" in error
-    failed = page.follow("1 failed").part("steps").all("tbody")[0].all("a")[0]
-    assert visitor.open(failed["href"]).follow("doc").all("h1")[0].text == "publish failed"
+    failed = page.follow("1 failed").follow("embed")
+    assert "assert page not in" in failed.part("error").all("pre")[-1].text
+    assert "\\n" not in page.part("error").text
+    assert failed.follow("See its task").follow("doc").all("h1")[0].text == "publish failed"
     assert len(page.follow("59 succeeded").follow("Next").part("steps").rows()) == 9
 
     publishing.broken.clear()
-    assert page.press("Run again").notice.startswith("Queued the run again")
+    assert page.press("Run again").notice.startswith("Queued run “doc” again")
     publishing.drain()
     assert page.press("Run again").part("toast")["class"] == "error"
     assert "waits for signal" in page_of(visitor).part("standing").text
@@ -58,8 +62,11 @@ def test_two_operators_cannot_both_answer_one_wait(visitor, publishing):
     page = page_of(visitor)
 
     assert "starts like JSON" in send(page, name="approved", value='{"by": ').notice
-    assert send(page, name="approved", value="ada").notice == 'Sent signal “approved” with the value "ada".'
+    sent = send(page, name="approved", value="ada")
+    assert sent.notice == 'Sent signal “approved” to run “doc” with the value "ada".'
     assert "was not sent" in send(page, name="approved", value="bob").notice
+    assert sent.part("timeline").rows()[0][1] == "answered"
+    assert "has had a signal “approved” already" in send(sent, name="approved").part("question").text
     assert page_of(visitor).facts().get("Unread signals") == "approved"
     publishing.drain()
     assert run.result(timeout=1) == "ada"
@@ -90,7 +97,7 @@ def test_results_go_through_the_formatter_and_a_reader_gets_no_buttons(app, publ
     publishing.start("doc", "a")
     visitor = Visitor(Dashboard(app, auth="none", read_only=True, format_result=lambda *_: "hidden"))
 
-    for path in "/workflow", "/steps", "/api/workflow", "/api/steps":
+    for path in "/workflow", "/steps", "/step", "/api/workflow", "/api/steps":
         text = visitor.http.get(path, params={"queue": "default", "id": "doc"}).text
         assert "hidden" in text or "aGlkZGVu" in text
         assert "vector of" not in text
@@ -98,3 +105,72 @@ def test_results_go_through_the_formatter_and_a_reader_gets_no_buttons(app, publ
     assert page_of(visitor).part("main").all("button") == []
     assert visitor.http.get("/api/workflows").json()["total"] == 1
     assert page_of(visitor, "nonesuch").status == 404
+
+
+def test_a_signal_that_the_run_does_not_wait_for_asks_first(app, visitor, publishing):
+    publishing.start("doc")
+    question = send(page_of(visitor), name="aproved", value="1")
+    assert "does not wait for “aproved”" in question.part("question").text
+    assert app.inspector.timeline("default", "doc").unread_signals == []
+    assert question.press("Send anyway").facts()["Unread signals"] == "aproved"
+
+
+def test_runs_are_found_by_workflow_tag_text_and_time(app, visitor, publishing):
+    def found(**query):
+        return sorted(row[0] for row in visitor.open("/workflows", **query).part("runs").rows())
+
+    publishing.broken.add("torn")
+    publishing.start("live", "Invoice 17", tags=["order:17"])
+    publishing.start("failed", "torn", tags=["order:17"], queue="more")
+    publishing.start("other", "b")
+
+    assert found() == ["live", "other"]
+    assert found(tag="order:17") == ["failed", "live"]
+    assert found(tag="order:17", state="failed") == found(text="CANNOT READ") == ["failed"]
+    assert found(type="pub*", text="invoice", since="1h") == ["live"]
+    assert found(type="publish", until="2020-01-01") == found(type="embed") == []
+    assert "is not a time" in visitor.open("/workflows", since="lately").text
+    assert visitor.http.get("/api/workflows?tag=order:17").json()["total"] == 1
+    hiding = Visitor(Dashboard(app, auth="none", format_payload=lambda *_: "hidden"))
+    assert "does not search" in hiding.open("/workflows", text="invoice").text
+
+
+def test_a_waiting_run_has_no_bar_and_a_run_with_no_worker_is_not_ready(visitor, publishing):
+    run = publishing.start("doc", "a")
+    assert visitor.open("/workflows").all("progress") == []
+    run.signal("approved")
+    assert visitor.open("/workflows").part("runs").rows()[0][-1] == "cannot go on; its queue has no worker"
+    assert "Queue “default” has no worker" in page_of(visitor).text
+
+
+def test_a_step_opens_whole_with_its_secrets_masked(app, visitor, publishing):
+    @app.task(name="fetch", retention=60)
+    def fetch(account: str, password: SecretStr) -> str:
+        return "line " * 5000 + "the end"
+
+    @app.workflow(retention=60)
+    async def sync() -> None:
+        await fetch.run("acme", SecretStr("hunter2"))
+
+    sync.using(task_id="doc").enqueue()
+    publishing.drain()
+    step = page_of(visitor).follow("fetch")
+    arguments, result = (
+        visitor.http.get(step.part(part).all("a")[0]["href"]) for part in ("arguments", "result")
+    )
+    assert "acme" in step.part("arguments").text
+    assert "hunter2" not in step.text + arguments.text
+    assert result.json().endswith("the end")
+    assert visitor.open("/step", queue="default", id="doc", number=9).status == 404
+
+
+def test_a_long_run_opens_at_its_newest_steps(app, visitor, publishing):
+    @app.workflow(retention=60)
+    async def long() -> None:
+        for _ in range(130):
+            await flow.sleep(0)
+
+    long.using(task_id="doc").enqueue()
+    publishing.drain()
+    newest = page_of(visitor)
+    assert [len(page.part("timeline").rows()) for page in (newest, newest.follow("Earlier"))] == [100, 30]

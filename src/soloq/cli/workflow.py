@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from soloq.cli import frame, output
-from soloq.cli.common import Exit, Failure
+from soloq.cli.actions import add_commands
 from soloq.cli.frame import AliasedGroup, inspecting
-from soloq.cli.task import locate_one, naming_tasks
+from soloq.cli.parsing import Parsed
+from soloq.cli.task_ids import locate_one, naming_tasks
 from soloq.features.workflows import presentation as runs
+from soloq.features.workflows.actions import RunActions
 from soloq.presentation import display
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from soloq.snapshots import Page
 
 _LARGEST_PAGE = 10_000
+_PAST = Parsed("time", runs.past_moment)
 
 
 @click.group(cls=AliasedGroup)
@@ -40,43 +43,48 @@ def _read(read: Callable[..., Page[Any]], page: int, size: int) -> list[Any]:
 
 
 @workflow.command("list")
-@click.option("--state", "-s", type=click.Choice(runs.LISTS), default="live", show_default=True)
+@click.option(
+    "--state", "-s", type=click.Choice(list(runs.LISTS)), help="[default: live, or all in a search]"
+)
 @click.option("--queue", "-q", shell_complete=frame.complete_queue, help="Only this queue's runs.")
+@click.option("--workflow", "-w", help='Only runs of this type, or of those with a prefix: "billing.*".')
+@click.option("--tag", help="Only runs with this tag.")
+@click.option("--text", help="Only runs with this text in their arguments or their error.")
+@click.option("--since", type=_PAST, help="Only runs that started or ended since: 2h, 7d or 2030-01-31.")
+@click.option("--until", type=_PAST, help="Only runs that started or ended before.")
 @frame.page_option
 @frame.size_option
 @inspecting
 def list_runs(
-    inspector: Inspector, state: Any, queue: str | None, page: int, size: int, as_json: bool
+    inspector: Inspector, state: Any, queue: str | None, page: int, size: int, as_json: bool, **where: Any
 ) -> None:
-    """List the runs that have started, queue by queue and newest first."""
-    found = _read(lambda **window: inspector.runs(queue, state, **window), page, size)
+    """List the runs that have started, newest first."""
+    from soloq.features.workflows import inspection
+
+    is_search = any(where.values())
+    state = state or ("all" if is_search else "live")
+    found = _read(lambda **window: inspector.runs(queue, state, **where, **window), page, size)
     if as_json:
         return output.print_json(found)
-    detail = "error" if state == "failed" else "payload"
+    stalled = inspector.store.run(inspection.stalled(inspector.store, (run.queue for run in found)))
+    detail = "error" if state in ("failed", "held") else "payload"
     rows = [
         [
-            *(
-                run.id,
-                run.queue,
-                run.type,
-                runs.progress(run),
-                runs.standing_in_list(run, inspector.timeline),
-            ),
-            display.one_line(run.last_error or "") if state == "failed" else run.payload,
+            *(run.id, run.queue, run.type, runs.progress(run)),
+            runs.row_of(run, inspector.timeline, stalled).standing,
+            runs.error_line(display.last_error(run)) if detail == "error" else run.payload,
         ]
         for run in found
     ]
-    heads = ["id", "queue", "type", "steps", "status", detail]
-    return output.print_table(heads, rows, f"No {state} runs.", cut=[detail])
+    empty = f"No {'' if state == 'all' else f'{state} '}runs{' match' * is_search}."
+    return output.print_table(["id", "queue", "type", "steps", "status", detail], rows, empty, cut=[detail])
 
 
 def _stage_row(stage: Stage) -> list[object]:
-    step = stage.steps[0]
-    if stage.size > 1:
-        state, task, detail = runs.state_name(stage.state), f"{stage.size:,} tasks", runs.counts(stage)
-    else:
-        state, task, detail = runs.step_state(step), _task(step), runs.outcome(step)
-    return [stage.number, runs.title(stage), state, stage.asked_at, runs.took(stage), task, detail]
+    state, _, outcome = runs.summary(stage)
+    first = stage.steps[0]
+    number, task = (stage.number, f"{stage.size:,} steps") if stage.size > 1 else (first.number, _task(first))
+    return [number, runs.title(stage), state, stage.asked_at, runs.took(stage), task, outcome]
 
 
 def _task(step: StepInfo) -> str:
@@ -101,14 +109,18 @@ def inspect(inspector: Inspector, as_json: bool, **given: Any) -> None:
             "Started": run.started_at,
             "Ended": run.ended_at,
             "Step of": runs.run_ids(parents) or None,
+            "Tags": ", ".join(task.tags) or None,
             "Unread signals": ", ".join(run.unread_signals) or None,
             "Payload": task.payload,
             "Result": task.result,
-            "Last error": task.last_error and display.one_line(task.last_error, 1000),
         }
     )
+    for sentence in runs.stalls(run):
+        output.say(sentence)
+    if error := display.last_error(task):
+        output.print_block("Last error", error[:4000])
     click.echo()
-    heads = ["stage", "awaited", "state", "began", "took", "task", "outcome"]
+    heads = ["number", "awaited", "state", "began", "took", "task", "outcome"]
     return output.print_table(heads, map(_stage_row, run.stages), "It has no steps.", cut=["outcome"])
 
 
@@ -128,59 +140,50 @@ def steps(
     if as_json:
         return output.print_json(found)
     rows = [
-        [s.number, s.name or s.kind, runs.step_state(s), runs.took(s), s.queue, _task(s), runs.outcome(s)]
+        [
+            s.number,
+            s.name or s.kind,
+            runs.step_state(s),
+            runs.took(s),
+            s.queue,
+            _task(s),
+            runs.step_summary(s),
+        ]
         for s in found
     ]
     heads = ["step", "name", "state", "took", "queue", "task", "outcome"]
     return output.print_table(heads, rows, "No such steps.", cut=["outcome"])
 
 
-def _report(queue: str, id: str, message: str, as_json: bool) -> None:
-    if as_json:
-        output.print_json({"queue": queue, "id": id, "message": message})
-    else:
-        output.say(message)
-
-
 @workflow.command()
 @click.argument("id")
-@click.argument("name")
-@click.option("--value", "-v", default="", help="JSON, or else plain text.")
-@click.option(
-    "--queue", "-q", shell_complete=frame.complete_queue, help="Without it, every queue is searched."
-)
+@click.argument("number", type=click.IntRange(0))
+@frame.any_queue_option
 @inspecting
-def signal(inspector: Inspector, id: str, name: str, value: str, queue: str | None, as_json: bool) -> None:
-    """Send a run the signal NAME. One that comes early is kept."""
-    sent = runs.signal_value(value)
-    queue, id = locate_one(inspector, queue=queue, ids=(id,), named=())
-    run = inspector.timeline(queue, id)
-    inspector.signal_run(queue, id, name, sent)
-    _report(queue, id, runs.signal_report(name, sent), as_json)
-    if not (run.waiting_for and run.waiting_for.kind == "signal" and run.waiting_for.names == [name]):
-        output.say(
-            f"The run does not wait for it now, so it is kept. Status: {runs.standing(run)}.", err=True
-        )
+def step(inspector: Inspector, id: str, number: int, queue: str | None, as_json: bool) -> None:
+    """Show a step's arguments, its whole result and its failed attempts."""
+    found = inspector.run_step(*locate_one(inspector, queue=queue, ids=(id,), named=()), number)
+    if as_json:
+        return output.print_json(found)
+    output.print_fields(
+        {
+            "Step": runs.step_title(found),
+            "State": runs.step_state(found),
+            "Task": _task(found) or None,
+            "Queue": found.queue,
+            "Began": found.asked_at,
+            "Ended": found.ended_at,
+            "Progress": found.progress and display.progress(found.progress),
+        }
+    )
+    for title, data in ("Arguments", found.arguments), ("Result", found.result):
+        if data is not None:
+            output.print_bytes(title, data)
+    if found.failures:
+        output.print_block("Failed attempts", "\n".join(map(display.failure, found.failures)))
+    if found.error:
+        output.print_block("Error", "\n\n".join(filter(None, [found.error, found.traceback])))
+    return None
 
 
-@workflow.command()
-@naming_tasks
-@click.option("--force", is_flag=True, help="End it without its clean-up.")
-@inspecting
-def cancel(inspector: Inspector, force: bool, as_json: bool, **given: Any) -> None:
-    """Cancel a run, and the steps that only it needs. Repeating this does no more."""
-    queue, id = locate_one(inspector, **given)
-    inspector.cancel_run(queue, id, force=force)
-    _report(queue, id, runs.cancel_report(force), as_json)
-
-
-@workflow.command()
-@naming_tasks
-@inspecting
-def retry(inspector: Inspector, as_json: bool, **given: Any) -> None:
-    """Run a failed or cancelled run again. The steps that succeeded are not repeated."""
-    task = inspector.task(*locate_one(inspector, **given))
-    if task.state != "archived":
-        raise Failure(f"run {task.id!r} has not failed: it is {runs.state_of(task)}", Exit.REFUSED)
-    inspector.run_task(task.queue, task.id, state="archived")
-    _report(task.queue, task.id, runs.RETRY_REPORT, as_json)
+add_commands(workflow, RunActions)

@@ -9,17 +9,22 @@ from rich.text import Text
 from soloq.dash.screen import COLOURS, cell
 from soloq.features.workflows import presentation as runs
 from soloq.features.workflows.timeline import Timeline
+from soloq.presentation import display
+
+STAGES_SHOWN = 100
 
 
 def timeline(run: Timeline) -> list[RenderableType]:
     grid = Grid.grid(padding=(0, 3))
     for stage in run.stages:
-        step, is_fan_out = stage.steps[0], stage.size > 1
-        state = runs.state_name(stage.state) if is_fan_out else runs.step_state(step)
+        state, tone, outcome = runs.summary(stage)
         grid.add_row(
             cell(runs.title(stage), "bold"),
-            cell(state, COLOURS[runs.TONES[stage.state]]),
+            cell(state, COLOURS[tone]),
             cell(runs.took(stage)),
-            cell(runs.counts(stage) if is_fan_out else runs.outcome(step), "dim"),
+            cell(outcome, "dim"),
         )
-    return [Text.assemble(("\nSteps  ", "bold"), cell(runs.standing(run), "dim")), grid]
+    notes = [cell(sentence, COLOURS["retry"], 600) for sentence in runs.stalls(run)]
+    if run.earlier_stages:
+        notes.append(cell(f"{display.count(run.earlier_stages, 'earlier stage')} not shown", "dim"))
+    return [Text.assemble(("\nSteps  ", "bold"), cell(runs.standing(run), "dim")), *notes, grid]

@@ -1,38 +1,56 @@
-"""The pages about workflow runs, and what their buttons do."""
+"""The pages about workflow runs."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 from starlette.responses import Response
 
-from soloq.errors import TaskNotFoundError, UsageError
+from soloq.errors import QueueNotFoundError, TaskNotFoundError
+from soloq.features.workflows import inspection, run_lists
 from soloq.features.workflows import presentation as runs
+from soloq.features.workflows.actions import RunActions
 from soloq.features.workflows.timeline import Stage, StepInfo, Timeline
-from soloq.presentation import display
-from soloq.presentation.actions import quoted
+from soloq.info import TaskInfo
+from soloq.inspector.live_search import MATCHES_KEPT
+from soloq.model.task_filter import TaskFilter
 from soloq.snapshots import Page
-from soloq.web import actions
-from soloq.web.actions import Question
-from soloq.web.request import DashboardRequest, Notice
+from soloq.store.store import Store
+from soloq.web.actions import serve
+from soloq.web.request import DashboardRequest
 
 _RUNS, _STAGES, _STEPS = 25, 100, 50
 _NARROWEST_BAR = 1.0
-_GONE = "A run that succeeds is deleted at once, unless it has a retention."
+_BOXES = {
+    "type": "Workflow",
+    "tag": "Tag",
+    "text": "Text in arguments or error",
+    "since": "Since: 2h, 7d or a date",
+    "until": "Until",
+}
 
 
 def _formatted(request: DashboardRequest, step: StepInfo) -> StepInfo:
-    return replace(step, result=step.result and request.site.formatted("result", step.name, step.result))
+    formatted = request.site.formatted
+    return replace(
+        step,
+        result=step.result and formatted("result", step.name, step.result),
+        arguments=step.arguments and formatted("payload", step.name, step.arguments),
+    )
 
 
-def timeline(request: DashboardRequest) -> Timeline:
-    """The run that the address names. Its steps' results have been through `format_result`."""
-    run = request.inspector.timeline(request.need("queue"), request.need("id"))
-    stages = [replace(each, steps=[_formatted(request, step) for step in each.steps]) for each in run.stages]
-    waiting = run.waiting_for and next(each for each in stages if each.number == run.waiting_for.number)
-    return replace(run, stages=stages, waiting_for=waiting)
+def timeline(request: DashboardRequest, **window: Any) -> Timeline:
+    """The run that the address names. Its steps have been through `format_payload` and `format_result`."""
+
+    def formatted(stage: Stage) -> Stage:
+        return replace(stage, steps=[_formatted(request, step) for step in stage.steps])
+
+    run = request.inspector.timeline(request.need("queue"), request.need("id"), **window)
+    waiting_for = run.waiting_for and formatted(run.waiting_for)
+    return replace(run, stages=list(map(formatted, run.stages)), waiting_for=waiting_for)
 
 
 def steps(request: DashboardRequest, **window: Any) -> Page[StepInfo]:
@@ -45,16 +63,58 @@ def steps(request: DashboardRequest, **window: Any) -> Page[StepInfo]:
     return replace(page, items=[_formatted(request, step) for step in page])
 
 
+def _times(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:
+    return runs.past_moment(since) if since else None, runs.past_moment(until) if until else None
+
+
+def listed(request: DashboardRequest, which: Any, **window: Any) -> Page[TaskInfo]:
+    """The runs that the address selects."""
+    where, query = request.task_filter(), request.query
+    since, until = _times(query.get("since"), query.get("until"))
+    conditions: dict[str, Any] = {"workflow": where.type, "tag": where.tag, "text": where.text}
+    return request.inspector.runs(query.get("queue"), which, since=since, until=until, **conditions, **window)
+
+
+def _search(store: Store, queues: tuple[str, ...], which: str, where: TaskFilter, *typed: str | None) -> Any:
+    """It takes times as they were typed, so that "2h" is the same search at each refresh."""
+    return run_lists.RunSearch(
+        store, queues, which, where, run_lists.period_of(*_times(*typed)), MATCHES_KEPT
+    )
+
+
 def overview(request: DashboardRequest) -> Response:
-    which: Any = request.choice("state", runs.LISTS, "live")
-    queue, by_queue = request.query.get("queue"), request.inspector.run_counts()
-    chosen = [counts for name, counts in by_queue.items() if queue in (None, name)]
-    totals = {name: sum(counts[name] for counts in chosen) for name in runs.LISTS}
-    paging = request.paging(totals[which], _RUNS)
-    found = request.inspector.runs(queue, which, size=_RUNS, cursor=paging.start) if totals[which] else ()
-    rows = [(task, runs.standing_in_list(task, request.inspector.timeline)) for task in found]
+    query, store, where = request.query, request.inspector.store, request.task_filter()
+    is_search = bool(_BOXES.keys() & query)
+    which = request.choice("state", runs.LISTS, "all" if is_search else "live")
+    by_queue = request.inspector.run_counts()
+    queues = tuple(name for name in by_queue if query.get("queue") in (None, name))
+    totals = {name: sum(by_queue[queue][name] for queue in queues) for name in run_lists.LISTS}
+    totals["all"] = sum(totals.values()) - totals["held"]
+    search, age, typed = None, 0.0, (query.get("since"), query.get("until"))
+    if is_search:
+        search, age = request.site.searches.advance(_search, queues, which, where, *typed)
+        paging = request.paging(min(search.count, MATCHES_KEPT), _RUNS)
+        found = store.run(search.page(paging.start, _RUNS)).items
+    else:
+        paging = request.paging(totals[which], _RUNS)
+        found = listed(request, which, size=_RUNS, cursor=paging.start).items if totals[which] else []
+    stalled = store.run(inspection.stalled(store, (task.queue for task in found)))
     return request.page(
-        "runs.html", "workflows", which=which, totals=totals, rows=rows, paging=paging, runs=runs
+        "runs.html",
+        "workflows",
+        which=which,
+        totals=totals,
+        rows=[runs.row_of(task, request.inspector.timeline, stalled) for task in found],
+        paging=paging,
+        search=search,
+        age=age,
+        kept=MATCHES_KEPT,
+        boxes={
+            key: label
+            for key, label in _BOXES.items()
+            if key != "text" or not request.site.formatters["payload"]
+        },
+        runs=runs,
     )
 
 
@@ -69,64 +129,65 @@ def _bar(run: Timeline, stage: Stage) -> tuple[float, float]:
     return round(start, 1), round(max(min(end, 100) - start, _NARROWEST_BAR), 1)
 
 
+def _gone(request: DashboardRequest, error: TaskNotFoundError) -> Response:
+    """A run that ends while it is watched is no error."""
+    if request.wants_json:
+        raise error
+    is_watched = "x-soloq-refresh" in request.http.headers or "seen" in request.query
+    return request.page("run_gone.html", "workflows", 200 if is_watched else 404, is_watched=is_watched)
+
+
 def detail(request: DashboardRequest) -> Response:
+    before = request.number("before", 0) if "before" in request.query else None
     try:
-        run = timeline(request)
+        run = timeline(request, last=_STAGES, before=before)
     except TaskNotFoundError as error:
-        return request.problem(404, "No such run", display.sentence(error), hint=_GONE)
-    # A long run opens at its newest stages.
-    request.query.setdefault("page", str(len(run.stages) // _STAGES + 1))
-    paging = request.paging(len(run.stages), _STAGES)
-    if paging.number == paging.last:
-        del request.query["page"]
+        return _gone(request, error)
     return request.page(
         "run.html",
         "workflows",
         run=run,
         task=run.task,
-        stages=[(stage, _bar(run, stage)) for stage in paging.of(run.stages)],
-        paging=paging,
+        stages=[(stage, _bar(run, stage)) for stage in run.stages],
         watchers=request.inspector.runs_of(run.task.queue, run.task.id),
         runs=runs,
+        # An action may end the run before its page is shown again.
+        back=request.here(seen=1).rpartition("/")[2],
     )
 
 
 def step_list(request: DashboardRequest) -> Response:
-    task = request.inspector.task(request.need("queue"), request.need("id"))
     number = max(request.number("page", 1), 1)
-    page = steps(request, page=number, size=_STEPS)
+    try:
+        task = request.inspector.task(request.need("queue"), request.need("id"))
+        page = steps(request, page=number, size=_STEPS)
+    except TaskNotFoundError as error:
+        return _gone(request, error)
     paging = request.paging(page.total or 0, _STEPS)
     if paging.number != number:
         page = steps(request, page=paging.number, size=_STEPS)
     return request.page("run_steps.html", "workflows", task=task, steps=page.items, paging=paging, runs=runs)
 
 
-def on_run(request: DashboardRequest) -> Response:
-    """Signal a run, cancel it, end its clean-up, or run it again."""
-    do = request.choice("do", ("signal", "cancel", "force", "retry"))
-    queue, id, inspector = request.need("queue"), request.need("id"), request.inspector
-    name = f"run {quoted(display.short_id(id))}"
+def step_detail(request: DashboardRequest) -> Response:
+    try:
+        task = request.inspector.task(request.need("queue"), request.need("id"))
+    except TaskNotFoundError as error:
+        return _gone(request, error)
+    step = _formatted(request, request.inspector.run_step(task.queue, task.id, request.number("number", 0)))
+    if "part" in request.query:
+        data = getattr(step, request.choice("part", ("arguments", "result")))
+        headers = {"content-disposition": f'attachment; filename="{request.query["part"]}.bin"'}
+        return Response(data, media_type="application/octet-stream", headers=headers)
+    its_task = None
+    if step.queue and step.task_id:
+        with suppress(TaskNotFoundError, QueueNotFoundError):
+            its_task = request.inspector.task(step.queue, step.task_id)
+    is_child = its_task is not None and request.inspector.is_run(its_task.queue, its_task.id)
+    return request.page(
+        "run_step.html", "workflows", task=task, step=step, its_task=its_task, is_child=is_child, runs=runs
+    )
 
-    def signal() -> Notice:
-        form = dict(request.form)
-        if not (signal := form.get("name", "").strip()):
-            raise UsageError("give the signal a name")
-        value = runs.signal_value(form.get("value", ""))
-        inspector.signal_run(queue, id, signal, value, version=request.query.get("version"))
-        return Notice(runs.signal_report(signal, value))
 
-    def cancel() -> Notice:
-        inspector.cancel_run(queue, id, force=do == "force")
-        return Notice(runs.cancel_report(do == "force"))
-
-    def retry() -> Notice:
-        inspector.run_task(queue, id, state="archived")
-        return Notice(runs.RETRY_REPORT)
-
-    if do == "cancel" and actions.must_ask(request):
-        effect = "The steps that only it needs are cancelled too. It may then run steps to clean up."
-        return actions.confirm(request, Question("Cancel run", f"Cancel {name}?", effect))
-    if do == "force" and actions.must_ask(request):
-        effect = "It is archived as cancelled, and the rest of its clean-up does not run."
-        return actions.confirm(request, Question("Skip clean-up", f"End {name} now?", effect))
-    return actions.carry_out(request, {"signal": signal, "retry": retry}.get(do, cancel))
+PAGES = {"workflows": overview, "workflow": detail, "steps": step_list, "step": step_detail}
+ACTIONS = {"run": serve(RunActions)}

@@ -1,6 +1,9 @@
+from datetime import UTC, datetime
+
 import pytest
 
-from soloq import TaskNotFoundError, UsageError, flow
+from soloq import Progress, TaskFilter, TaskNotFoundError, UsageError, flow
+from soloq.features.workflows import presentation, run_lists
 
 
 @pytest.fixture
@@ -79,3 +82,80 @@ def test_bad_arguments_are_refused(app, pipeline):
     with pytest.raises(TaskNotFoundError):
         app.inspector.timeline("default", "nobody")
     assert app.inspector.watchers("default", "nobody") == []
+
+
+def test_pages_of_many_queues_are_in_order_of_time(app, pipeline, drain, redis):
+    store, queues = app.inspector.store, ["default", "second"]
+    app.client.enqueue_many(
+        pipeline.using(queue=queues[n % 2], tags=[f"t{n % 3}"]).task(0) for n in range(1200)
+    )
+    drain()
+    expected = []
+    for queue in queues:
+        key = store.queue_key(queue, "runs:live")
+        # Seven runs to a second, so that pages and batches end among runs of the same time.
+        times = {id: 10**12 + n // 7 * 1000 for n, id in enumerate(redis.zrange(key, 0, -1))}
+        redis.zadd(key, times)
+        expected += [(at, queue, id.decode()) for id, at in times.items()]
+    expected = [id for *_, id in sorted(expected, reverse=True)]
+
+    for start in 0, 499, 501, 1190:
+        page = app.inspector.runs(cursor=start, size=20)
+        assert ([run.id for run in page], page.total) == (expected[start : start + 20], 1200)
+    everything = app.inspector.runs(workflow=pipeline.name, size=2000)
+    assert [run.id for run in everything] == expected
+    tagged = [run.id for run in everything if run.tags == ("t1",)]
+    assert [run.id for run in app.inspector.runs(None, "all", tag="t1", page=2)] == tagged[30:60]
+    second = datetime.fromtimestamp(10**9 + 1, UTC)
+    for where in {}, {"text": "pages"}:
+        assert app.inspector.runs(since=second, until=second, **where).total == 14
+
+    search = run_lists.RunSearch(
+        store, ["default"], "live", TaskFilter(text="pages"), run_lists.ANY_TIME, 2000
+    )
+    store.run(search.next_batch())
+    app.inspector.cancel_run(
+        "default", app.inspector.runs("default", cursor=search.searched).items[0].id, force=True
+    )
+    while not search.complete:
+        store.run(search.next_batch())
+    assert len(set(search.matches)) == search.count == 599
+
+
+def test_a_step_that_is_retrying_shows_its_error(app, drain, where):
+    @app.task(queue=where, name="charge", retry_delay=60)
+    def charge(order: int) -> None:
+        raise ConnectionError(f"the bank is down for {order}")
+
+    @app.workflow
+    async def pay(orders: list[int]) -> None:
+        await flow.all(map(charge.run, orders))
+
+    one, many = pay.enqueue([1]), pay.enqueue([2, 3])
+    drain()
+    (step,) = one.steps()
+    assert (step.task_state, step.error) == ("retry", "ConnectionError: the bank is down for 1")
+    assert presentation.step_summary(step) == f"1 failed attempt · {step.error}"
+    stage = app.inspector.timeline("default", many.id).waiting_for
+    assert (stage.retrying, stage.error) == (2, "ConnectionError: the bank is down for 2")
+
+
+def test_a_parent_shows_its_childrens_progress(app, drain, where):
+    @app.task
+    def row(n: int) -> None: ...
+
+    @app.workflow(queue=where, name="batch")
+    async def batch(ready: int) -> None:
+        await flow.all(row.using(delay=600 * (n >= ready)).run(n) for n in range(10))
+
+    @app.workflow
+    async def load() -> None:
+        await flow.all(map(batch.run, [10, 2, 4, 4]))
+
+    run = load.enqueue()
+    drain()
+    timeline = app.inspector.timeline("default", run.id, only_waiting=True)
+    stage = timeline.waiting_for
+    assert (stage.progress, stage.fraction_done) == (Progress(10, 30), 0.5)
+    assert [step.is_child for step in stage.steps] == [False, True, True, True]
+    assert presentation.standing(timeline) == "waits for 3 of 4 steps: batch (10 of 30 done inside them)"

@@ -1,30 +1,32 @@
-"""Workflow runs as the inspector and a handle show them."""
+"""A run's steps and its timeline, as the inspector and a handle show them."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import product
-from typing import cast
+from typing import Any, NamedTuple, cast, get_args
 
+from soloq.errors import TaskNotFoundError
 from soloq.features.workflows.journal import Entry, Journal, error_of
-from soloq.features.workflows.runs import READ_RUNS, read_run
-from soloq.features.workflows.timeline import Stage, StepInfo, StepKind, StepState, Timeline, Watcher
-from soloq.info import TaskInfo, TaskState
+from soloq.features.workflows.runs import read_run
+from soloq.features.workflows.timeline import Stage, StepInfo, StepKind, StepState, Timeline
+from soloq.info import FailedAttempt, Progress, TaskInfo, TaskState
 from soloq.snapshots import Page
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
+from soloq.store.failures import read_failures
+from soloq.store.inspection import listing, queues
 from soloq.store.messages import as_datetime
-from soloq.store.operations.reading import STORED_STATES, text
-from soloq.store.operations.tasks import read_info
+from soloq.store.operations.reading import STORED_STATES
+from soloq.store.operations.tasks import describe, read_progress
 from soloq.store.store import Store
 
-RUN_LISTS = "live", "failed", "completed"
+STEP_STATES = get_args(StepState)
 STEPS_SHOWN = 10
-_STEP_ID = re.compile("([0-9a-f]{16})-([0-9]{1,9})")
-_RUNS_SEARCHED = 2000
+_OPEN_TASKS_READ = 2000
+_KINDS = get_args(StepKind)
 _STATES: dict[str, StepState] = {
     "open": "waiting",
     "again": "waiting",
@@ -37,60 +39,20 @@ _STATES: dict[str, StepState] = {
     "cancelled": "cancelled",
     "abandoned": "cancelled",
 }
-STEP_STATES = tuple(dict.fromkeys(_STATES.values()))
 
 
-def counts(store: Store, queues: Sequence[str]) -> Operation[dict[str, dict[str, int]]]:
-    keys = [store.queue_key(queue, f"runs:{which}") for queue in queues for which in RUN_LISTS]
-    sizes = iter((yield from store.scatter([("ZCARD", key) for key in keys])))
-    found = {queue: {which: next(sizes) for which in RUN_LISTS} for queue in queues}
-    return {queue: its for queue, its in found.items() if any(its.values())}
+class _OpenTask(NamedTuple):
+    """What the task of an open step says about itself."""
+
+    state: TaskState | None = None
+    progress: Progress | None = None
+    failures: tuple[FailedAttempt, ...] = ()
+    is_run: bool = False
+    error: str | None = None
+    traceback: str | None = None
 
 
-def list_across(
-    store: Store, queues: Sequence[str], which: str, start: int, size: int
-) -> Operation[Page[TaskInfo]]:
-    items: list[TaskInfo] = []
-    total, stop = 0, start + size
-    for queue, its in (yield from counts(store, queues)).items():
-        first, last = max(start - total, 0), min(stop - total, its[which])
-        if first < last:
-            items += yield from list_runs(store, queue, which, first, last - first)
-        total += its[which]
-    return Page(items, total, stop if stop < total else None)
-
-
-def creator(store: Store, queues: Sequence[str], task_id: str) -> Operation[Watcher | None]:
-    """A step's id starts with its run's token. No index leads from that to the run, so it is searched for."""
-    if not (step := _STEP_ID.fullmatch(task_id)):
-        return None
-    found, left = (yield from counts(store, queues)), _RUNS_SEARCHED
-    for which, queue in product(("failed", "live", "completed"), found):
-        if size := min(found[queue][which], MAX_BATCH, left):
-            left -= size
-            ids = yield from store.command("ZREVRANGE", store.queue_key(queue, f"runs:{which}"), 0, size - 1)
-            tokens = yield from store.scatter(
-                [("HGET", store.queue_key(queue, f"t:{text(id)}"), "run") for id in ids]
-            )
-            if step[1].encode() in tokens:
-                return Watcher(queue, text(ids[tokens.index(step[1].encode())]), int(step[2]))
-    return None
-
-
-def is_run(store: Store, queue: str, id: str) -> Operation[bool]:
-    return bool((yield from store.command("HEXISTS", store.queue_key(queue, f"t:{id}"), "run")))
-
-
-def list_runs(store: Store, queue: str, which: str, start: int, size: int) -> Operation[Page[TaskInfo]]:
-    items: list[TaskInfo] = []
-    position, total = start, start + 1
-    while position < min(start + size, total):
-        count = min(start + size - position, MAX_BATCH // 2)
-        request = {"action": "list", "list": which, "start": position, "size": count}
-        now_ms, total, read, *found = yield from store.call(READ_RUNS, store.queue_key(queue), request)
-        items += filter(None, (read_info(store, queue, now_ms, description) for description in found))
-        position += read
-    return Page(items, total, position if position < total else None)
+_NO_TASK = _OpenTask()
 
 
 def _moment(ms: int) -> datetime:
@@ -99,12 +61,61 @@ def _moment(ms: int) -> datetime:
 
 def _shown(journal: Journal) -> list[Entry]:
     """A step that was repeated stays in its first place."""
-    return [entry for entry in journal.entries.values() if entry.asked.kind not in ("value", "marker")]
+    return [entry for entry in journal.entries.values() if entry.asked.kind in _KINDS]
 
 
-def _step(journal: Journal, entry: Entry, task_state: TaskState | None) -> StepInfo:
-    asked, is_task, state = entry.asked, entry.asked.kind == "task", _STATES[entry.status]
-    error, traceback = error_of(entry) if state in ("failed", "lost") else (None, None)
+def _has_open_task(entry: Entry) -> bool:
+    return entry.status == "open" and bool(entry.asked.queue)
+
+
+def _open_tasks(
+    store: Store, journal: Journal, entries: Iterable[Entry], most_errors: int = MAX_BATCH
+) -> Operation[dict[int, _OpenTask]]:
+    """By step number. Only the first `most_errors` that wait for a retry get their error."""
+    waited, found = list(filter(_has_open_task, entries)), {}
+    for start in range(0, len(waited), MAX_BATCH):
+        page = waited[start : start + MAX_BATCH]
+        keys = [store.queue_key(entry.asked.queue, f"t:{journal.id_of(entry)}") for entry in page]
+        rows = yield from store.scatter(
+            [("HMGET", key, "state", "progress", "failures", "run") for key in keys]
+        )
+        for entry, (state, progress, failures, run) in zip(page, rows, strict=True):
+            found[entry.number] = _OpenTask(
+                STORED_STATES.get(state),
+                progress and read_progress(progress),
+                read_failures(failures),
+                bool(run),
+            )
+    retrying = [entry for entry in waited if found[entry.number].state is TaskState.RETRY][:most_errors]
+    for queue in {entry.asked.queue for entry in retrying}:
+        numbers = {journal.id_of(entry): entry.number for entry in retrying if entry.asked.queue == queue}
+        for task in (
+            yield from listing.by_ids(store, queue, TaskState.RETRY, [id.encode() for id in numbers])
+        ):
+            number = numbers[task.id]
+            found[number] = found[number]._replace(error=task.last_error, traceback=task.traceback)
+    return found
+
+
+def _error(entry: Entry) -> tuple[str | None, str | None]:
+    if entry.status == "too_large":
+        return "its result would take the journal past its limit", None
+    return error_of(entry) if _STATES[entry.status] in ("failed", "lost") else (None, None)
+
+
+def _is_answered(journal: Journal, entry: Entry) -> bool:
+    asked = entry.asked
+    signals = journal.signals.get(asked.name) if asked.kind == "signal" and entry.status == "open" else None
+    return signals is not None and len(signals) > 0 and (not asked.until or signals[0].at <= asked.until)
+
+
+def _step(journal: Journal, entry: Entry, tasks: dict[int, _OpenTask]) -> StepInfo:
+    asked, state, task = entry.asked, _STATES[entry.status], tasks.get(entry.number, _NO_TASK)
+    error, traceback = (task.error, task.traceback) if task.error else _error(entry)
+    is_answered = _is_answered(journal, entry)
+    result = (
+        journal.signals[asked.name][0].value if is_answered else entry.data if entry.status == "ok" else None
+    )
     return StepInfo(
         number=entry.number,
         kind=cast(StepKind, asked.kind),
@@ -114,24 +125,17 @@ def _step(journal: Journal, entry: Entry, task_state: TaskState | None) -> StepI
         ended_at=as_datetime(entry.ended_at / 1000) if state != "waiting" else None,
         until=as_datetime(asked.until / 1000),
         queue=asked.queue or None,
-        task_id=journal.id_of(entry) if is_task else None,
-        task_state=task_state,
-        origin=entry.how if is_task else None,
-        result=entry.data or None if entry.status == "ok" else None,
-        error="its result would take the journal past its limit" if entry.status == "too_large" else error,
+        task_id=journal.id_of(entry) if asked.queue else None,
+        task_state=task.state,
+        origin=entry.how if asked.queue else None,
+        result=result or None,
+        error=error,
         traceback=traceback,
+        failures=task.failures,
+        progress=task.progress,
+        is_child=task.is_run,
+        answered=is_answered,
     )
-
-
-def _steps(store: Store, journal: Journal, entries: Sequence[Entry]) -> Operation[list[StepInfo]]:
-    waited = [entry for entry in entries if entry.status == "open" and entry.asked.kind == "task"]
-    states: dict[int, TaskState | None] = {}
-    for start in range(0, len(waited), MAX_BATCH):
-        page = waited[start : start + MAX_BATCH]
-        keys = [store.queue_key(entry.asked.queue, f"t:{journal.id_of(entry)}") for entry in page]
-        found = yield from store.scatter([("HGET", key, "state") for key in keys])
-        states |= {entry.number: STORED_STATES.get(state) for entry, state in zip(page, found, strict=True)}
-    return [_step(journal, entry, states.get(entry.number)) for entry in entries]
 
 
 def steps(
@@ -149,54 +153,98 @@ def steps(
         e for e in _shown(journal) if stage in (None, e.asked.group) and state in (None, _STATES[e.status])
     ]
     stop = len(entries) if size is None else start + size
-    found = yield from _steps(store, journal, entries[start:stop])
+    tasks = yield from _open_tasks(store, journal, entries[start:stop])
+    found = [_step(journal, entry, tasks) for entry in entries[start:stop]]
     return Page(found, len(entries), stop if stop < len(entries) else None)
 
 
-def _stage(entries: Sequence[Entry], shown: list[StepInfo]) -> Stage:
-    counts = Counter(_STATES[entry.status] for entry in entries)
-    state = (
-        "waiting"
-        if counts["waiting"]
-        else next((each for each in counts if each != "succeeded"), "succeeded")
+def step(store: Store, queue: str, id: str, number: int) -> Operation[StepInfo]:
+    """With what its task's own record adds, if that is still there."""
+    _, journal = yield from read_run(store, queue, id)
+    if number >= len(journal.numbered) or (entry := journal.numbered[number]).asked.kind not in _KINDS:
+        raise TaskNotFoundError(f"run {id!r} has no step {number}: its timeline has the numbers")
+    found = _step(journal, entry, (yield from _open_tasks(store, journal, [entry])))
+    task = found.queue and found.task_id and (yield from describe(store, found.queue, found.task_id))
+    if not isinstance(task, TaskInfo):
+        return found
+    traceback = found.traceback or (task.traceback if found.error else None)
+    return replace(
+        found, arguments=task.payload, failures=found.failures or task.failures, traceback=traceback
     )
+
+
+def _stage(store: Store, journal: Journal, entries: Sequence[Entry]) -> Operation[Stage]:
+    counts = Counter(_STATES[entry.status] for entry in entries)
+    state = next((each for each in ("waiting", *counts) if counts[each] and each != "succeeded"), "succeeded")
+    waited = list(filter(_has_open_task, entries))[:_OPEN_TASKS_READ]
+    tasks = yield from _open_tasks(store, journal, waited, STEPS_SHOWN)
+    errors = [task.error for task in tasks.values() if task.error]
+    reports: list[Any] = [task.progress for task in tasks.values() if task.progress and task.progress.total]
+    under_way = sum(min(max(each.done / each.total, 0), 1) for each in reports)
     return Stage(
         number=entries[0].asked.group,
-        kind=shown[0].kind,
+        kind=cast(StepKind, entries[0].asked.kind),
         names=list(dict.fromkeys(entry.asked.name for entry in entries)),
         state=cast(StepState, state),
         size=len(entries),
         counts=dict(counts),
-        joined=sum(entry.how != "created" for entry in entries),
+        joined=sum(entry.how in ("joined", "replaced") for entry in entries),
         asked_at=_moment(min(entry.asked.at for entry in entries)),
         ended_at=None if state == "waiting" else _moment(max(entry.ended_at for entry in entries)),
-        steps=shown,
+        steps=[_step(journal, entry, tasks) for entry in entries[:STEPS_SHOWN]],
+        retrying=sum(task.state is TaskState.RETRY for task in tasks.values()),
+        error=errors[0] if errors else next(filter(None, (_error(entry)[0] for entry in entries)), None),
+        progress=Progress(sum(r.done for r in reports), sum(r.total for r in reports)) if reports else None,
+        fraction_done=(len(entries) - counts["waiting"] + under_way) / len(entries),
     )
 
 
-def timeline(store: Store, queue: str, id: str, *, only_waiting: bool = False) -> Operation[Timeline]:
+def stalled(store: Store, names: Iterable[str]) -> Operation[dict[str, str]]:
+    """The queues in which nothing can start, and why."""
+    infos = yield from queues.stats(store, sorted(set(names)), memory=False, workers=True)
+    return {i.queue: "paused" if i.paused else "no worker" for i in infos if i.paused or i.workers == 0}
+
+
+def timeline(
+    store: Store,
+    queue: str,
+    id: str,
+    *,
+    only_waiting: bool = False,
+    last: int | None = None,
+    before: int | None = None,
+) -> Operation[Timeline]:
     task, journal = yield from read_run(store, queue, id)
-    shown, groups = _shown(journal), dict[int, list[Entry]]()
-    if only_waiting:
-        waiting = {entry.asked.group for entry in shown if _STATES[entry.status] == "waiting"}
-        shown = [entry for entry in shown if entry.asked.group in waiting]
+    shown, groups, is_live = _shown(journal), dict[int, list[Entry]](), task.ended is None
     for entry in shown:
         groups.setdefault(entry.asked.group, []).append(entry)
-    stages = []
-    for entries in sorted(groups.values(), key=lambda entries: entries[0].asked.group):
-        stages.append(_stage(entries, (yield from _steps(store, journal, entries[:STEPS_SHOWN]))))
-    is_live = task.state not in (TaskState.ARCHIVED, TaskState.COMPLETED)
-    waiting_for = next((stage for stage in stages if stage.state == "waiting" and is_live), None)
-    # Other waits come and go too quickly to be part of the version. See workflows/lua/signal.lua.
-    position = f"-{len(journal.numbered)}" if waiting_for and waiting_for.kind == "signal" else ""
+    waiting = [entry for entry in shown if _STATES[entry.status] == "waiting"]
+    numbers = sorted({entry.asked.group for entry in waiting} if only_waiting else groups)
+    numbers = numbers if before is None else [number for number in numbers if number < before]
+    chosen = numbers[-last:] if last else numbers
+    # A step of `flow.start` can stay open while the body awaits later ones.
+    current = max(entry.asked.group for entry in waiting) if waiting and is_live else None
+    stages = {}
+    for number in dict.fromkeys([*chosen, current]):
+        if number is not None:
+            stages[number] = yield from _stage(store, journal, groups[number])
+    signal_waits = [entry for entry in waiting if entry.asked.kind == "signal" and is_live]
+    in_use = {task.queue, *(entry.asked.queue for entry in waiting if entry.asked.queue)}
+    # Other waits come and go too quickly to be part of the version. See lua/signal.lua.
+    position = f"-{len(journal.numbered)}" if signal_waits else ""
     return Timeline(
         task=task,
         started_at=_moment(journal.started.at) if journal.started else None,
         ended_at=_moment(journal.ended.at) if journal.ended and not is_live else None,
-        stages=stages,
-        waiting_for=waiting_for,
+        stages=[stages[number] for number in chosen],
+        waiting_for=None if current is None else stages[current],
         cancel_requested=is_live and (journal.cancel_count > 0 or task.cancel_requested),
         unread_signals=[signal.name for signals in journal.signals.values() for signal in signals],
         journal_bytes=journal.size,
         version=f"{journal.signal_count}{position}",
+        earlier_stages=len(numbers) - len(chosen),
+        awaited_signals=list(
+            dict.fromkeys(e.asked.name for e in signal_waits if not _is_answered(journal, e))
+        ),
+        stalled_queues=(yield from stalled(store, in_use)) if is_live and not only_waiting else {},
     )

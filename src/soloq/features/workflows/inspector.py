@@ -1,15 +1,18 @@
 """The inspector's methods for workflow runs. A run is a task, so `cancel_task` and `run_task` work too."""
 
-from typing import Any, Literal
+from datetime import datetime
+from typing import Any, get_args
 
 from soloq.features.workflows import inspection as views
-from soloq.features.workflows import runs
+from soloq.features.workflows import run_lists, runs
+from soloq.features.workflows.run_lists import RunList, RunSearch
 from soloq.features.workflows.timeline import StepInfo, StepState, Timeline, Watcher
 from soloq.info import TaskInfo
 from soloq.inspector import checks
 from soloq.inspector.operation import operation
 from soloq.inspector.scoped import Scoped
 from soloq.model import validation
+from soloq.model.task_filter import TaskFilter
 from soloq.snapshots import Page
 from soloq.store.connection.operation import Operation
 
@@ -19,47 +22,92 @@ class RunMethods(Scoped):
     def runs(
         self,
         queue: str | None = None,
-        which: Literal["live", "failed", "completed"] = "live",
+        which: RunList = "live",
         *,
+        workflow: str | None = None,
+        tag: str | None = None,
+        text: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
         page: int = 1,
         size: int = 30,
         cursor: int | None = None,
     ) -> Operation[Page[TaskInfo]]:
-        """Runs, queue by queue and newest first. A run is listed once a worker has started it.
+        """Runs, newest first. A run is listed once a worker has started it.
+
+        With `workflow`, `tag` or `text`, each call reads every run of the list between the two times.
 
         Args:
             queue: The queue of the workflow, whichever queues its steps use. By default, all queues.
-            which: "live" for those that run or wait, "failed" for the archived ones, or "completed".
+            which: "live" for those that have not ended, "held" for the live ones whose code no longer
+                matches, "failed" for the failed and cancelled ones, "completed", or "all".
+            workflow: Only runs of this type, or of those with a prefix, as in "billing.*".
+            tag: Only runs with this tag.
+            text: Only runs with this text in their arguments or their error, in any letter case.
+            since: Only runs from this time on. A run's time is when it started, was held, or ended.
+            until: Only runs up to this time.
             page: Counted from 1.
             size: How many to a page.
             cursor: The last page's `next_cursor`, in place of `page`.
         """
-        checks.choice("a list of runs", which, views.RUN_LISTS)
-        start = checks.page_start(page, size, cursor)
-        if queue is None:
-            return (
-                yield from views.list_across(self.store, (yield from self._chosen(None)), which, start, size)
-            )
-        return (yield from views.list_runs(self.store, (yield from self._known(queue)), which, start, size))
+        checks.choice("a list of runs", which, get_args(RunList))
+        start, period = checks.page_start(page, size, cursor), run_lists.period_of(since, until)
+        where = TaskFilter(type=workflow, tag=tag, text=text)
+        queues = yield from self._chosen(None if queue is None else [queue])
+        if not where:
+            found = yield from run_lists.newest(self.store, queues, which, start, size, period)
+            return (yield from run_lists.described(self.store, found))
+        search = RunSearch(self.store, queues, which, where, period, keep=start + size)
+        while not search.complete:
+            yield from search.next_batch()
+        return (yield from search.page(start, size))
 
     @operation
     def run_counts(self) -> Operation[dict[str, dict[str, int]]]:
-        """For each queue that has runs, how many are "live", "failed" and "completed"."""
-        return (yield from views.counts(self.store, (yield from self._chosen(None))))
+        """For each queue that has runs, how many are "live", "held", "failed" and "completed"."""
+        return (yield from run_lists.counts(self.store, (yield from self._chosen(None))))
 
     @operation
     def is_run(self, queue: str, id: str) -> Operation[bool]:
         """Whether the task is a workflow's run that a worker has started."""
-        return views.is_run(self.store, checks.name("queue", queue), checks.name("id", id))
+        key = self.store.queue_key(checks.name("queue", queue), f"t:{checks.name('id', id)}")
+        return bool((yield from self.store.command("HEXISTS", key, "run")))
 
     @operation
-    def timeline(self, queue: str, run_id: str, *, only_waiting: bool = False) -> Operation[Timeline]:
+    def timeline(
+        self,
+        queue: str,
+        run_id: str,
+        *,
+        only_waiting: bool = False,
+        last: int | None = None,
+        before: int | None = None,
+    ) -> Operation[Timeline]:
         """All that a run has awaited, with counts for each fan-out, and what it waits for now.
 
-        With `only_waiting`, the stages that have ended are left out, which is quicker for a long run.
+        It reads the whole journal. Leaving out stages makes it quicker for a long run.
+
+        Args:
+            queue: The run's queue.
+            run_id: The run's task id.
+            only_waiting: Leave out the stages that have ended, and `stalled_queues`.
+            last: Only this many of the newest stages.
+            before: Only the stages before the one with this number.
         """
+        return views.timeline(
+            self.store,
+            checks.name("queue", queue),
+            checks.name("run_id", run_id),
+            only_waiting=only_waiting,
+            last=None if last is None else validation.count("last", last, least=1),
+            before=None if before is None else validation.count("before", before),
+        )
+
+    @operation
+    def run_step(self, queue: str, run_id: str, number: int) -> Operation[StepInfo]:
+        """One step of a run, with its arguments, its whole result and its failed attempts."""
         queue, run_id = checks.name("queue", queue), checks.name("run_id", run_id)
-        return views.timeline(self.store, queue, run_id, only_waiting=only_waiting)
+        return views.step(self.store, queue, run_id, validation.count("number", number))
 
     @operation
     def run_steps(
@@ -114,7 +162,7 @@ class RunMethods(Scoped):
         if found:
             return _watchers(found)
         queues = sorted((yield from self._chosen(None)), key=lambda name: name != queue)
-        creator = yield from views.creator(self.store, queues, task_id)
+        creator = yield from run_lists.creator(self.store, queues, task_id)
         return [creator] if creator else []
 
     @operation

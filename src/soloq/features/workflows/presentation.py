@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from datetime import UTC, datetime
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,11 +11,18 @@ import msgspec
 from soloq.errors import TaskNotFoundError, UsageError
 from soloq.features.workflows.timeline import Stage, StepInfo, Timeline, Watcher
 from soloq.info import TaskInfo, WaitReason
+from soloq.model import typed_input
 from soloq.model.validation import brief
 from soloq.presentation import display
 from soloq.presentation.actions import quoted
 
-LISTS = "live", "failed", "completed"
+LISTS = {
+    "live": "Live",
+    "held": "Held",
+    "failed": "Failed or cancelled",
+    "completed": "Completed",
+    "all": "All",
+}
 TONES = {
     "waiting": "active",
     "succeeded": "completed",
@@ -26,7 +33,19 @@ TONES = {
 }
 """For each state of a step, the state of a task whose colour it takes."""
 
-_CANCELLED = "soloq: task cancelled"
+RUN_TONES = {
+    "waiting": "active",
+    "held": "retry",
+    "stopping": "retry",
+    "undoing": "retry",
+    "failed": "archived",
+    "undo failed": "archived",
+    "cancelled": "retry",
+    "archived by hand": "retry",
+}
+"""The same for the states of a run that a task does not have."""
+
+_STALLS = {"paused": "is paused", "no worker": "has no worker"}
 _NAMES_SHOWN = 3
 _RUNS_SHOWN = 20
 # A list reads a run's journal to name its wait, which takes longer with each step.
@@ -50,76 +69,174 @@ def state_name(state: str) -> str:
     return state.replace("_", " ")
 
 
+def step_title(step: StepInfo) -> str:
+    if step.kind == "sleep":
+        return (
+            f"sleep for {display.duration(((step.until or step.asked_at) - step.asked_at).total_seconds())}"
+        )
+    return f"signal {quoted(step.name)}" if step.kind == "signal" else display.cut_middle(step.name, 100)
+
+
 def title(stage: Stage) -> str:
-    """What was awaited: a task's type, a sleep or a signal."""
-    if stage.kind == "sleep":
-        until = stage.steps[0].until or stage.asked_at
-        return f"sleep for {display.duration((until - stage.asked_at).total_seconds())}"
-    if stage.kind == "signal":
-        return f"signal {quoted(stage.names[0])}"
-    names = ", ".join(display.cut_middle(name, 100) for name in stage.names[:_NAMES_SHOWN])
+    """What was awaited: tasks by their types, sleeps and signals."""
+    titles = {step.name: step_title(step) for step in stage.steps}
+    names = ", ".join(
+        titles.get(name) or display.cut_middle(name, 100) for name in stage.names[:_NAMES_SHOWN]
+    )
     return names + (f" and {more:,} more" if (more := len(stage.names) - _NAMES_SHOWN) > 0 else "")
 
 
+def under_way(stage: Stage) -> str:
+    """What a fan-out's open steps are doing."""
+    parts = [f"{stage.retrying:,} retrying"] if stage.retrying else []
+    if stage.progress:
+        parts.append(f"{stage.progress.done:,.0f} of {stage.progress.total or 0:,.0f} done inside them")
+    return ", ".join(parts)
+
+
 def counts(stage: Stage) -> str:
-    """A fan-out's steps by state."""
-    parts = [f"{stage.counts[state]:,} {state_name(state)}" for state in TONES if state in stage.counts]
-    return ", ".join(parts) + (f" · {stage.joined:,} shared" if stage.joined else "")
+    """A fan-out's steps by state, and one of their errors."""
+    states = ", ".join(
+        f"{stage.counts[state]:,} {state_name(state)}" for state in TONES if state in stage.counts
+    )
+    notes = [stage.joined and f"{stage.joined:,} shared", under_way(stage), error_line(stage.error)]
+    return " · ".join([states, *map(str, filter(None, notes))])
 
 
 def step_state(step: StepInfo) -> str:
     """While the run waits for a task, the task's own state says more."""
-    return str(step.task_state) if step.task_state else state_name(step.state)
+    if step.is_child and step.task_state == "scheduled":
+        return "waiting"
+    return "answered" if step.answered else str(step.task_state or state_name(step.state))
+
+
+def step_tone(step: StepInfo) -> str:
+    state = step_state(step)
+    return "completed" if step.answered else state if state == step.task_state else TONES[step.state]
 
 
 def took(step: Stage | StepInfo) -> str:
     return display.duration(((step.ended_at or datetime.now(UTC)) - step.asked_at).total_seconds())
 
 
+def error_line(error: str | None, most: int = 200) -> str:
+    """An error's first line. A step's traceback may follow it."""
+    return display.one_line((error or "").strip().partition("\n")[0], most)
+
+
 def outcome(step: StepInfo) -> str:
-    """A step's error, or else its result or signal value, on one line."""
-    return display.one_line(step.error) if step.error else display.preview(step.result or b"")
+    """A step's error, progress, result or signal value, on one line."""
+    if step.error or (step.failures and step.state == "waiting"):
+        return error_line(step.error or step.failures[-1].error)
+    if step.progress:
+        return display.progress(step.progress) + " steps" * step.is_child
+    return display.preview(step.result or b"")
+
+
+def attempts(step: StepInfo) -> str:
+    return display.count(step.failures[-1].attempt, "failed attempt") if step.failures else ""
+
+
+def step_summary(step: StepInfo) -> str:
+    return " · ".join(filter(None, [attempts(step), outcome(step)]))
+
+
+def summary(stage: Stage) -> tuple[str, str, str]:
+    """A stage's state, the tone of that, and its outcome."""
+    if stage.size > 1:
+        return state_name(stage.state), TONES[stage.state], counts(stage)
+    step = stage.steps[0]
+    return step_state(step), step_tone(step), step_summary(step)
 
 
 def _wait(stage: Stage) -> str:
-    until = stage.steps[0].until
-    if stage.kind == "sleep":
-        return f"sleeps, and wakes {display.relative(until or stage.asked_at)}"
-    if stage.kind == "signal":
-        return f"waits for {title(stage)}" + (f", and times out {display.relative(until)}" if until else "")
-    share = f"{stage.counts['waiting']:,} of {stage.size:,} steps: " if stage.size > 1 else ""
-    return f"waits for {share}{title(stage)}"
+    step = stage.steps[0]
+    if stage.size > 1:
+        share = f"{stage.counts['waiting']:,} of {stage.size:,} steps"
+        return f"waits for {share}: {title(stage)}" + (f" ({doing})" if (doing := under_way(stage)) else "")
+    if step.kind == "sleep":
+        return f"sleeps, and wakes {display.relative(step.until or stage.asked_at)}"
+    if step.until:
+        return f"waits for {title(stage)}, and times out {display.relative(step.until)}"
+    doing = "retrying" if stage.retrying else outcome(step) if step.progress else ""
+    return f"waits for {title(stage)}" + (f" ({doing})" if doing else "")
 
 
 def state_of(task: TaskInfo) -> str:
     """Redis keeps a waiting run as a scheduled task, and a failed one as archived."""
     if task.state == "archived":
-        return "cancelled" if task.last_error == _CANCELLED else "failed"
+        return "archived by hand" if task.ended == "archived" else str(task.ended)
     return "waiting" if task.waits_for is WaitReason.WORKFLOW else str(task.state)
 
 
 def standing(run: Timeline) -> str:
     """What a run does or waits for now, in a few words."""
     if run.waiting_for is None or run.task.waits_for is not WaitReason.WORKFLOW:
-        return display.standing(run.task)
-    return f"{'was cancelled, and ' * run.cancel_requested}{_wait(run.waiting_for)}"
+        said = display.standing(run.task)
+    else:
+        said = f"{'was cancelled, and ' * run.cancel_requested}{_wait(run.waiting_for)}"
+    return _with_stall(said, run.task, run.stalled_queues)
 
 
-def standing_in_list(task: TaskInfo, timeline: Callable[..., Timeline]) -> str:
-    if task.waits_for is not WaitReason.WORKFLOW or task.progress is None:
-        return display.standing(task)
-    if (total := task.progress.total or 0) > _MOST_STEPS_READ:
+def _with_stall(said: str, task: TaskInfo, stalled: Mapping[str, str]) -> str:
+    """A run that cannot start does not read as ready."""
+    if task.ended or task.state == "active" or not (why := stalled.get(task.queue)):
+        return said
+    return f"{'cannot go on' if task.state == 'pending' else said}; its queue {_STALLS[why]}"
+
+
+def stalls(run: Timeline) -> list[str]:
+    """A sentence for each queue that holds up the run."""
+    return [
+        f"Queue {quoted(queue)} {_STALLS[why]}, so "
+        + ("this run cannot go on." if queue == run.task.queue else "its steps there cannot start.")
+        for queue, why in run.stalled_queues.items()
+    ]
+
+
+class Row(NamedTuple):
+    """A run in a list. `fraction_done` is that of the fan-out or the child that it waits for, if any."""
+
+    task: TaskInfo
+    standing: str
+    fraction_done: float | None = None
+
+
+def row_of(task: TaskInfo, timeline: Callable[..., Timeline], stalled: Mapping[str, str]) -> Row:
+    said, fraction = display.standing(task), None
+    total = (task.progress.total or 0) if task.progress else 0
+    if task.waits_for is WaitReason.WORKFLOW and task.progress and total > _MOST_STEPS_READ:
         left = total - task.progress.done
-        return f"waits for {display.count(left, 'step') if left else 'a signal, or sleeps'}"
-    try:
-        return standing(timeline(task.queue, task.id, only_waiting=True))
-    except TaskNotFoundError:
-        return "has just ended"
+        said = f"waits for {display.count(left, 'step') if left else 'a signal, or sleeps'}"
+        fraction = task.progress.done / total if left > 1 else None
+    elif task.waits_for is WaitReason.WORKFLOW:
+        try:
+            run = timeline(task.queue, task.id, only_waiting=True)
+        except TaskNotFoundError:
+            return Row(task, "has just ended")
+        said, stage = standing(run), run.waiting_for
+        fraction = stage.fraction_done if stage and (stage.size > 1 or stage.progress) else None
+    return Row(task, _with_stall(said, task, stalled), fraction)
 
 
 def progress(task: TaskInfo) -> str:
     """Its tasks that have ended, of those asked for so far."""
     return f"{task.progress.done:,.0f} of {task.progress.total or 0:,.0f}" if task.progress else ""
+
+
+def past_moment(text: str) -> datetime:
+    """A time, a day in UTC, or how long ago, such as 2h."""
+    text = text.strip().removesuffix(" ago")
+    try:
+        if "-" not in text:
+            return datetime.now(UTC) - timedelta(seconds=typed_input.duration(text))
+        # The pages show times in UTC, so one that is copied from them needs no zone.
+        moment = datetime.fromisoformat(text.upper().removesuffix(" UTC"))
+    except (UsageError, ValueError, OverflowError):
+        raise UsageError(
+            f"{brief(text)} is not a time: write it like 2h, 7d, 2030-01-31 or 2030-01-31T09:00:00+02:00"
+        ) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def signal_value(text: str) -> Any:
@@ -135,17 +252,3 @@ def signal_value(text: str) -> Any:
         if meant := _PYTHON_WORDS.get(text.title()):
             raise UsageError(f'the value is read as JSON: write {meant}, or "{text}" for the text') from None
         return text
-
-
-def signal_report(name: str, value: Any) -> str:
-    shown = "" if value is None else f" with the value {display.preview(msgspec.json.encode(value))}"
-    return f"Sent signal {quoted(name)}{shown}."
-
-
-def cancel_report(force: bool) -> str:
-    if force:
-        return "Cancelled the run, with no further clean-up."
-    return "Cancelled the run. It may still run steps to clean up."
-
-
-RETRY_REPORT = "Queued the run again. The steps that succeeded keep their results."

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal, TypeAlias
 
-from soloq.info import TaskInfo, TaskState
+from soloq.info import FailedAttempt, Progress, TaskInfo, TaskState
 
 StepKind: TypeAlias = Literal["task", "sleep", "signal"]
 StepState: TypeAlias = Literal["waiting", "succeeded", "failed", "lost", "timed_out", "cancelled"]
@@ -35,7 +35,18 @@ class StepInfo:
     result: bytes | None
     """A task's stored result, or a signal's value as JSON."""
     error: str | None
+    """Why it failed. For a task that waits for a retry, its last error."""
     traceback: str | None
+    arguments: bytes | None = None
+    """A task's payload, if it is still stored. Only `Inspector.run_step` gives it."""
+    failures: tuple[FailedAttempt, ...] = ()
+    """Its task's last failed attempts, oldest first."""
+    progress: Progress | None = None
+    """While the run waits for it: what its task last reported, or how many of a child's steps have ended."""
+    is_child: bool = False
+    """Whether it is a child run that has started, and that this run still waits for."""
+    answered: bool = False
+    """Whether it is a wait whose signal has come, and that no worker has dealt with yet."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,6 +68,14 @@ class Stage:
     ended_at: datetime | None
     steps: list[StepInfo]
     """Its first ten steps."""
+    retrying: int = 0
+    """How many of its tasks wait for a retry. This and `progress` count its first 2,000 open steps."""
+    error: str | None = None
+    """The error of a task that waits for a retry, or else of the first step that failed."""
+    progress: Progress | None = None
+    """The sum of its steps' `progress`."""
+    fraction_done: float = 0
+    """From 0 to 1. A step with a `progress` counts in part."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,12 +89,18 @@ class Timeline:
     stages: list[Stage]
     waiting_for: Stage | None
     cancel_requested: bool
-    """Whether it was cancelled once and has not ended. A second cancel is final."""
+    """Whether it was cancelled, and has not ended yet."""
     unread_signals: list[str]
     """The names of the signals that no wait has taken yet."""
     journal_bytes: int
     version: str
     """For `Inspector.signal_run`. It changes with each signal, and when a wait for a signal is left."""
+    earlier_stages: int = 0
+    """How many stages before these `last=` has left out."""
+    awaited_signals: list[str] = field(default_factory=list)
+    """The names of the signals that it waits for, and that have not come."""
+    stalled_queues: dict[str, str] = field(default_factory=dict)
+    """Of its own queue and those of its open steps, the ones that are "paused" or have "no worker"."""
 
 
 @dataclass(frozen=True, slots=True)
