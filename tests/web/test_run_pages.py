@@ -28,7 +28,7 @@ def test_a_run_and_a_shared_step_link_to_each_other(visitor, publishing):
         publishing.start(id, "a", drain=["default"])
 
     page = visitor.open("/workflows").follow(ODD)
-    assert page.part("standing").text == "This run waits for embed; its queue has no worker."
+    assert page.part("standing").text == "This run waits for embed."
     assert "joined" in page.part("timeline").text
     step = page.follow("embed").follow("See its task")
     assert {link.text for link in step.part("step-of").all("a")} == {"doc", ODD}

@@ -27,8 +27,8 @@ _NARROWEST_BAR = 1.0
 _BOXES = {
     "type": "Workflow",
     "tag": "Tag",
-    "text": "Text in arguments or error",
-    "since": "Since: 2h, 7d or a date",
+    "text": "Text",
+    "since": "Since: 2h, or a date",
     "until": "Until",
 }
 

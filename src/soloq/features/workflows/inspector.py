@@ -1,5 +1,6 @@
 """The inspector's methods for workflow runs. A run is a task, so `cancel_task` and `run_task` work too."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, get_args
 
@@ -63,9 +64,10 @@ class RunMethods(Scoped):
         return (yield from search.page(start, size))
 
     @operation
-    def run_counts(self) -> Operation[dict[str, dict[str, int]]]:
+    def run_counts(self, queues: Iterable[str] | None = None) -> Operation[dict[str, dict[str, int]]]:
         """For each queue that has runs, how many are "live", "held", "failed" and "completed"."""
-        return (yield from run_lists.counts(self.store, (yield from self._chosen(None))))
+        chosen = (yield from self._chosen(None)) if queues is None else checks.names("a queue's name", queues)
+        return (yield from run_lists.counts(self.store, chosen))
 
     @operation
     def is_run(self, queue: str, id: str) -> Operation[bool]:

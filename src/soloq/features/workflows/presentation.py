@@ -169,13 +169,15 @@ def state_of(task: TaskInfo) -> str:
     return "waiting" if task.waits_for is WaitReason.WORKFLOW else str(task.state)
 
 
-def standing(run: Timeline) -> str:
+def activity(run: Timeline) -> str:
     """What a run does or waits for now, in a few words."""
     if run.waiting_for is None or run.task.waits_for is not WaitReason.WORKFLOW:
-        said = display.standing(run.task)
-    else:
-        said = f"{'was cancelled, and ' * run.cancel_requested}{_wait(run.waiting_for)}"
-    return _with_stall(said, run.task, run.stalled_queues)
+        return display.standing(run.task)
+    return f"{'was cancelled, and ' * run.cancel_requested}{_wait(run.waiting_for)}"
+
+
+def standing(run: Timeline) -> str:
+    return _with_stall(activity(run), run.task, run.stalled_queues)
 
 
 def _with_stall(said: str, task: TaskInfo, stalled: Mapping[str, str]) -> str:
