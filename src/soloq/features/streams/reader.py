@@ -14,7 +14,7 @@ from soloq.errors import CursorExpiredError, ResultTimeoutError, TaskNotFoundErr
 from soloq.features.streams import store as streams
 from soloq.features.streams.store import Page, Position
 from soloq.features.streams.values import StreamEvent, event_of
-from soloq.model import encoding, validation
+from soloq.model import encoding, secrets, validation
 from soloq.model.validation import Duration
 from soloq.store.connection.combiner import Wakeup
 from soloq.store.connection.operation import Operation
@@ -46,6 +46,8 @@ class Reader:
         type: Any = Any,
         timeout: Duration | None = None,
         follow: bool = True,
+        *,
+        masks_secrets: bool = False,
     ) -> None:
         self._store = store
         self._queue = queue
@@ -56,6 +58,7 @@ class Reader:
         self._stops: dict[str, Callable[[], None]] = {}
         self._quiet_since: float | None = None
         self._is_over = False
+        self._masks_secrets = masks_secrets
         try:
             self._decode = encoding.decoder(type).decode
         except TypeError as error:
@@ -110,6 +113,7 @@ class Reader:
         self._after = Position(epoch, before + len(page.entries))
         self._is_over = page.status == "ended" or (page.status == "waiting" and not self._follows)
         for number, entry in enumerate(page.entries, before + 1):
+            entry = secrets.masked(entry) if self._masks_secrets else entry
             event = event_of(entry, f"{epoch}-{number}", page.id, self._decode)
             yield event
             # More can follow, if the task was run again.

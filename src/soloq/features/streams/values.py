@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from soloq.errors import PayloadError
-from soloq.model import encoding
+from soloq.model import encoding, secrets
 from soloq.store.constants import STREAM_MAX_EVENT_BYTES
 
 T = TypeVar("T", covariant=True)
@@ -49,9 +49,13 @@ StreamEvent: TypeAlias = DataEvent[T] | RetryEvent | EndEvent
 """What `handle.stream()` yields. Its `kind` is "data", "retry" or "end"."""
 
 
+def _as_json(value: Any) -> bytes:
+    return encoding.encode_finite(value, encoding.encode_in_order)
+
+
 def encode(value: Any) -> bytes:
     """The JSON of an emitted value."""
-    data = encoding.encode_finite(value, encoding.encode_in_order)
+    data = secrets.marking(_as_json, value)
     if len(data) > STREAM_MAX_EVENT_BYTES:
         raise PayloadError(
             f"the event has {len(data):,} bytes, past the limit of {STREAM_MAX_EVENT_BYTES:,}. Emit it in "
