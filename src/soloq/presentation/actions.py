@@ -10,7 +10,10 @@ from soloq.model.task_filter import FILTER_FIELDS, TaskFilter
 from soloq.presentation import display
 from soloq.snapshots import ArchiveLimits, BulkResult, KeyInfo, QueueInfo
 
-_STILL_RUNNING = "A task stays active until its handler ends, and a def handler cannot be interrupted."
+_STILL_RUNNING = (
+    "A task stays active until its handler ends, and a def handler cannot be interrupted. "
+    "A workflow's run cleans up first."
+)
 
 
 def quoted(name: str) -> str:

@@ -12,6 +12,7 @@ import msgspec
 from soloq.errors import (
     DuplicateTaskError,
     PayloadError,
+    RunCleanedUpError,
     SoloqError,
     StoreError,
     TaskNotFoundError,
@@ -83,6 +84,16 @@ def _error(verb: str, queue: str, id: str, reason: bytes, other: bytes, stored: 
         return TaskStateError(
             f"{cannot}: it is {state}, and its work would be done twice. If you mean that, name the state: "
             f'state="{state}", or --state {state}.'
+        )
+    if reason == b"live_run":
+        return TaskStateError(
+            f"{cannot}: it is a workflow run that has not ended, and would not clean up. Cancel it first, "
+            "or skip its clean-up with force=True or --force."
+        )
+    if reason == b"cleaned_up":
+        return RunCleanedUpError(
+            f"{cannot}: the workflow's own code cleaned up after its failure, perhaps with a refund. "
+            "Resume the run where it failed, or rewind it to a step: use its page, or `soloq workflow retry`."
         )
     if reason == b"aggregated":
         return TaskStateError(f"{cannot}: an aggregator is working on it.")

@@ -30,7 +30,7 @@ return receipt.once(function()
     local refused = mismatch(id, task) or actions.apply(task)
     if refused then
       append(reply, { id, unpack(refused, 1, 3) })
-    elseif task.state == 'active' then
+    elseif task.ends_later then
       reply[2] = reply[2] + 1
     end
     reply[1] = index - 1

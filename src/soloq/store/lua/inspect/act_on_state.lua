@@ -46,7 +46,7 @@ local function visit(id, take_out)
   local refused, stays = needed_by_run(task), false
   if not refused then refused, stays = actions.apply(task, take_out) end
   if refused then append(reply, { id, unpack(refused, 1, 3) }) else reply[3] = reply[3] + 1 end
-  if not refused and task.state == 'active' then reply[4] = reply[4] + 1 end
+  if not refused and task.ends_later then reply[4] = reply[4] + 1 end
   return refused ~= nil or stays == true
 end
 

@@ -85,10 +85,6 @@ function by_name.delete(task, take_out)
 end
 
 function by_name.cancel(task, take_out)
-  -- An action on many tasks, which has a token, can meet a workflow again once its cancel has woken it.
-  if task.run and require('workflows/hooks').cancel(task, request.token ~= nil) then
-    return nil, tasks.state_of(task.id) == task.state
-  end
   if task.state == 'active' then
     stop.ask(task.id, request.go_channel)
     return
@@ -133,12 +129,17 @@ local function is_being_aggregated(task)
   return task.state == 'aggregating' and not call('ZSCORE', states.key_of('aggregating', task.group or ''), task.id)
 end
 
--- request: {action, allowed (the states that allow it), go_channel}.
+-- request: {action, allowed (the states that allow it), go_channel, force}.
+-- Sets `task.ends_later` if the task was only asked to stop.
 local function apply(task, take_out)
   budget.spend(task.name and 2 or 1)
   budget.spend_on_bytes(contents.size_of(task.id))
   if not request.allowed[task.state] then return admit.conflict('state', task.id) end
   if is_being_aggregated(task) then return admit.conflict('aggregated', task.id) end
+  local answer = task.run and require('workflows/hooks').before_action(task, request.action)
+  task.ends_later = answer == true or task.state == 'active'
+  if answer == true then return nil, tasks.state_of(task.id) == task.state end
+  if answer then return admit.conflict(answer, task.id) end
   return by_name[request.action](task, take_out or unlist)
 end
 
