@@ -34,9 +34,9 @@ def list_servers(inspector: Inspector, as_json: bool) -> None:
             each.host,
             str(words.pid(each)),
             words.status(each),
-            f"{len(each.active_workers)}/{each.concurrency}",
+            f"{len(each.active_workers)}/{each.concurrency if each.status == 'active' else 0}",
             each.started,
-            each.supervisor_pid and str(each.pid),
+            None if each.pid == words.pid(each) else str(each.pid),
             each.id,
             " ".join(f"{queue}={weight}" for queue, weight in each.queues.items())
             + (" (strict)" if each.strict_priority else ""),

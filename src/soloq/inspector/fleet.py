@@ -50,7 +50,7 @@ class FleetMethods(Scoped):
             )
         if server.control_id is None:
             raise UsageError(
-                f"the worker with pid {server.pid} on {server.host} is Go's or an older soloq's, and takes "
+                f"the worker with pid {server.pid} on {server.host} is Go's, and takes "
                 f"no orders through Redis. Send it the signal {'TSTP' if order == 'quiet' else 'TERM'}."
             )
         yield from heartbeat.give_order(self.store, server.control_id, order)

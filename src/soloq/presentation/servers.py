@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from soloq.presentation import display
 from soloq.snapshots import ServerInfo
 
 _STATUSES = {"stopped": "quiet", "closed": "draining"}
@@ -14,7 +17,7 @@ EFFECTS = {
 
 
 def status(server: ServerInfo) -> str:
-    """Active, quiet or draining. Asynq stores the last two as "stopped" and "closed"."""
+    """Active, restarting, quiet or draining. Asynq stores the last two as "stopped" and "closed"."""
     return _STATUSES.get(server.status, server.status)
 
 
@@ -37,7 +40,21 @@ def orders(server: ServerInfo) -> list[str]:
     """The orders that would change something."""
     if server.control_id is None:
         return []
-    return {"active": ["quiet", "stop"], "stopped": ["stop"]}.get(server.status, [])
+    if server.status in ("active", "restarting"):
+        return ["quiet", "stop"]
+    # A supervisor replaces a process that drains by itself.
+    return ["stop"] if server.status == "stopped" or server.supervisor_pid else []
+
+
+def capacity(servers: Sequence[ServerInfo]) -> str:
+    """How busy the workers are. Only an active one has slots to offer."""
+    active = [server for server in servers if server.status == "active"]
+    busy, slots = sum(len(each.active_workers) for each in active), sum(each.concurrency for each in active)
+    finishing = sum(len(each.active_workers) for each in servers) - busy
+    others = f", and {display.count(finishing, 'task')} finishing in workers that take no more" * bool(
+        finishing
+    )
+    return f"{busy:,} of {display.count(slots, 'slot')} busy{others}"
 
 
 def effect(order: str, server: ServerInfo) -> str:

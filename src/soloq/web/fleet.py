@@ -18,7 +18,11 @@ _SCHEDULE_WORDS: dict[str, Any] = {"schedule_status": schedule_status, "last_ski
 
 def servers(request: DashboardRequest) -> Response:
     chosen = request.query.get("id")
-    found = [server for server in request.inspector.servers() if chosen in (None, server.id)]
+    alive = request.inspector.servers()
+    found = [server for server in alive if chosen in (None, server.id)]
+    if not found and (worker := request.query.get("worker")):
+        # Its supervisor has replaced the process.
+        found = [server for server in alive if server.control_id == worker][:1]
     if chosen and not found:
         return request.problem(404, "No such server", "It has stopped, or has missed its heartbeats.")
     paging = request.paging(len(found[0].active_workers), 100) if chosen else request.paging(len(found), 15)
