@@ -1,6 +1,7 @@
 """Use the dashboard over ASGI as a browser without scripts would: read, follow links, press buttons."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from html.parser import HTMLParser
 from threading import Thread
@@ -99,7 +100,9 @@ class _Direct(httpx.BaseTransport):
                 response.status_code, headers=response.headers, content=await response.aread()
             )
 
-        return asyncio.run(exchange())
+        # Playwright keeps a loop running in the test's thread.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, exchange()).result()
 
 
 class Visitor:
@@ -117,9 +120,9 @@ class Visitor:
 
 
 @contextmanager
-def served(app):
+def served(app, **options):
     """The address of `app`, on a free loopback port."""
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", **options))
     with listen("127.0.0.1", 0) as listener:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = Thread(target=server.run, args=([listener],), daemon=True)
