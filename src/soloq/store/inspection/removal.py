@@ -27,6 +27,10 @@ def remove(store: Store, queue: str, *, force: bool, progress: OnProgress | None
         if progress:
             progress(min(deleted + seen, total), total)
 
+    if schedules := (yield from store.command("ZCARD", store.queue_key(queue, "schedules:due"))):
+        raise QueueNotEmptyError(
+            f"queue {queue!r} has stored schedules ({schedules:,}). Delete them, or save them to another one."
+        )
     for _ in range(_ROUNDS):
         (info,) = yield from queues.stats(store, [queue], memory=False)
         sets = yield from store.command("EXISTS", store.queue_key(queue, "aggregation_sets"))

@@ -13,7 +13,7 @@ local EXPIRING = {
 for _, state in ipairs(states.LISTED) do
   if states.count(state) > 0 then return 0 end
 end
-if call('EXISTS', Q .. 'aggregation_sets') == 1 then return 0 end
+if call('EXISTS', Q .. 'aggregation_sets', Q .. 'schedules:due') > 0 then return 0 end
 for _, group in ipairs(try('SRANDMEMBER', Q .. 'groups', MAX_BATCH) or {}) do
   if states.count('aggregating', group) > 0 then return 0 end
 end
