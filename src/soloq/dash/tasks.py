@@ -291,7 +291,9 @@ class TaskScreen(LiveScreen):
         title = Text.assemble(cell(task.type, "bold"), (f"  {task.state}\n", COLOURS[task.state]))
         parts: list[RenderableType] = [title, facts]
         if await self.inspector.is_run.aio(task.queue, task.id):
-            parts += runs.timeline(await self.inspector.timeline.aio(task.queue, task.id))
+            parts += runs.timeline(
+                await self.inspector.timeline.aio(task.queue, task.id, last=runs.STAGES_SHOWN)
+            )
         if watchers := await self.inspector.runs_of.aio(task.queue, task.id):
             facts.add_row(cell("Step of"), cell(run_ids(watchers), most=2000))
         if task.last_error:

@@ -43,8 +43,7 @@ def _tasks(request: DashboardRequest) -> Page[TaskInfo]:
 
 
 def _runs(request: DashboardRequest) -> Page[TaskInfo]:
-    which: Any = request.query.get("state", "live")
-    page = request.inspector.runs(request.query.get("queue"), which, **_window(request))
+    page = runs.listed(request, request.query.get("state", "live"), **_window(request))
     return replace(page, items=[_formatted(request, task) for task in page])
 
 

@@ -71,9 +71,10 @@ async function act(form, button) {
     selection.set([...selection.ids].filter((id) => body.has("id") || decodeURIComponent(id) === single), false);
     actingForm.reset();
     history.replaceState(null, "", done.address);
-    // The action stands even if the page cannot be read now. The next refresh says so.
-    await load(done.address).then(show, () => {});
   }
+  // The action stands even if the page cannot be read now. The next refresh says so.
+  // A refused form keeps its text, but gets the address of what is there now.
+  if (!done.keep_input || [...actingForm.elements].some(isTypedIn)) await load(done.address).then(show, () => {});
   showPace();
   plan();
   toast(done.text, done.failed);

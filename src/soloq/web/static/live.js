@@ -12,7 +12,8 @@ const justMoved = (row) => performance.now() - movedAt.get(row) < 500;
 async function load(address, options) {
   const response = await fetch(new URL(address, location.origin), options);
   const text = await response.text();
-  return { response, text, page: new DOMParser().parseFromString(text, "text/html") };
+  const isPage = response.headers.get("content-type")?.startsWith("text/html");
+  return { response, text, page: new DOMParser().parseFromString(isPage ? text : "", "text/html") };
 }
 
 function warn(text) {
@@ -28,8 +29,12 @@ function toast(text, failed) {
   toastTimer = setTimeout(() => ($("#toast").textContent = ""), failed ? 12000 : 5000);
 }
 
+const isTypedIn = (field) => field.matches("input:not([type=checkbox]), textarea") && field.value !== field.defaultValue;
+
 // Whether someone has typed or chosen in this field, or is about to.
 function isInUse(node) {
+  // A half-filled form keeps its address, which names what was shown when the typing began.
+  if (node.matches?.("form[method=post]")) return !document.body.ariaBusy && [...node.elements].some(isTypedIn);
   if (!node.matches?.("input:not([type=hidden], [type=checkbox]), textarea, select")) return false;
   if (node.options) return node.matches(":focus") || [...node.options].some((option, index) => index && option.selected !== option.defaultSelected);
   return node.value !== node.defaultValue || (node.matches(":focus") && !document.body.ariaBusy);
