@@ -21,6 +21,7 @@ _SECTIONS = {
     },
     "Watch": {
         "stats": "Show the state of all queues.",
+        "stream": "Follow the events that a task emits.",
         "web": "Serve the web dashboard.",
         "dash": "Open the live terminal dashboard.",
         "metrics": "Serve the queues' figures to Prometheus.",

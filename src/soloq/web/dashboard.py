@@ -22,11 +22,11 @@ from soloq.errors import SoloqError, StoreError, UsageError
 from soloq.inspector.inspector import Inspector
 from soloq.model import validation
 from soloq.presentation import display
-from soloq.web import actions, api, fleet, guard, keys, limits, queues, runs, tasks
+from soloq.web import actions, api, fleet, guard, keys, limits, queues, runs, stream, tasks
 from soloq.web.request import STATIC, DashboardRequest, Formatter, Handler, Site
 
 # Each names its own PAGES, and its ACTIONS if it has any.
-_MODULES = (queues, tasks, runs, keys, limits, fleet)
+_MODULES = (queues, tasks, stream, runs, keys, limits, fleet)
 _PAGES: dict[str, Handler] = {
     "workflows": runs.overview,
     "workflow": runs.detail,
