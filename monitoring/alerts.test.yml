@@ -123,6 +123,19 @@ tests:
         eval_time: 80m
         exp_samples:
           - {labels: 'ALERTS{alertstate="firing", alertname="SoloqTasksWaitTooLong", queue="bad", reason="limit", severity="warning"}', value: 1}
+  - name: SoloqWorkflowRunsHeld
+    interval: 1m
+    input_series:
+      - {series: 'soloq_workflow_runs{queue="bad",state="held"}', values: 2+0x90}
+      - {series: 'soloq_workflow_runs{queue="fine",state="held"}', values: 0+0x90}
+      - {series: 'soloq_workflow_runs{queue="fine",state="live"}', values: 50+0x90}
+    alert_rule_test:
+      - {alertname: SoloqWorkflowRunsHeld, eval_time: 0m}
+    promql_expr_test:
+      - expr: ALERTS{alertname="SoloqWorkflowRunsHeld", alertstate="firing"}
+        eval_time: 80m
+        exp_samples:
+          - {labels: 'ALERTS{alertstate="firing", alertname="SoloqWorkflowRunsHeld", queue="bad", state="held", severity="warning"}', value: 1}
   - name: SoloqWorkflowWaitsTooLong
     interval: 1m
     input_series:

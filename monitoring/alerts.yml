@@ -73,6 +73,14 @@ groups:
           summary: "A task in queue {{ $labels.queue }} has waited over an hour for a {{ $labels.reason }}."
           description: "Queue latency leaves such waits out. The queue's page leads to the tasks."
 
+      - alert: SoloqWorkflowRunsHeld
+        expr: soloq_workflow_runs{state="held"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Workflow runs in queue {{ $labels.queue }} are held, because their code has changed."
+          description: "`soloq workflow list --state held` names the step. Put the old code back, or guard the edit with flow.changed."
+
       - alert: SoloqWorkflowWaitsTooLong
         expr: soloq_tasks_waiting_oldest_seconds{reason="workflow"} > 86400
         for: 10m

@@ -63,6 +63,7 @@ class QueueCollector(Collector):
         yield from _queue_metrics(Overview([]), [], is_up=True)
         yield from _schedule_metrics([])
         yield from _limit_metrics([])
+        yield _runs({})
 
     def _limits(self, *, is_partial: bool) -> list[LimitInfo]:
         store, reading = self._inspector.store, self._inspector.limits.operation()
@@ -84,13 +85,17 @@ class QueueCollector(Collector):
             overview = self._inspector.overview(memory=True)
             reachable = [info.queue for info in overview.queues] if overview.shards_down else None
             counts = self._inspector.deduplicated(reachable)
+            runs = self._inspector.run_counts(info.queue for info in overview.queues)
             schedules = self._inspector.schedules(partial=bool(overview.shards_down))
             limits = self._limits(is_partial=bool(overview.shards_down))
         except StoreError as error:
             log.warning("no queue metrics in this scrape: %s", error)
             return _queue_metrics(Overview([]), [], is_up=False)
         return chain(
-            _queue_metrics(overview, counts, is_up=True), _schedule_metrics(schedules), _limit_metrics(limits)
+            _queue_metrics(overview, counts, is_up=True),
+            _schedule_metrics(schedules),
+            _limit_metrics(limits),
+            [_runs(runs)],
         )
 
 
@@ -127,6 +132,16 @@ def _waiting(queues: Sequence[QueueInfo]) -> Iterator[Metric]:
             counts.add_metric([info.queue, reason], backlog.count)
             ages.add_metric([info.queue, reason], backlog.oldest_age)
     yield from (counts, ages)
+
+
+def _runs(counts: dict[str, dict[str, int]]) -> Metric:
+    family = GaugeMetricFamily(
+        "soloq_workflow_runs", "Stored runs. A held one is also live.", labels=["queue", "state"]
+    )
+    for queue, by_state in counts.items():
+        for state, count in by_state.items():
+            family.add_metric([queue, state], count)
+    return family
 
 
 def _archive_drops(queues: Sequence[QueueInfo]) -> Metric:
