@@ -49,7 +49,7 @@ end
 
 function by_kind.cancel(task)
   exit.leave(task, 'cancelled')
-  counters.add(1, 1)
+  counters.add(1, 0)
   return true
 end
 
