@@ -10,6 +10,7 @@ from rich.text import Text
 from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.css.query import NoMatches
 from textual.screen import Screen
 from textual.widgets import DataTable, Footer, Static
 
@@ -115,6 +116,12 @@ class LiveScreen(Screen[None]):
                 problem = display.outage(error)
             except SoloqError as error:
                 problem = display.sentence(error)
+            except NoMatches:
+                if self.app.is_running:
+                    raise
+            if not self.app.is_running:
+                # On the way out, the widgets go before this worker is cancelled.
+                return
             self.say("problem", Text(display.visible(problem)))
             self.query_one("#problem").display = bool(problem)
             await asyncio.sleep(0 if self.searching else self.pace)

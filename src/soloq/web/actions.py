@@ -7,8 +7,7 @@ from urllib.parse import unquote
 
 from starlette.responses import Response
 
-from soloq.actions import Actions, Caution, Done, Operator, methods_of, parameters_of
-from soloq.actions import Question as Question
+from soloq.actions import Actions, Caution, Done, Operator, Question, methods_of, parameters_of
 from soloq.actions.tasks import TaskActions
 from soloq.errors import SoloqError, StoreError, UsageError
 from soloq.model import typed_input
@@ -138,13 +137,6 @@ def _question_page(request: DashboardRequest, question: Question) -> Response:
     )
 
 
-# Until the pages of runs and limits have moved to `serve`.
-def must_ask(request: DashboardRequest) -> bool:
-    return not request.wants_json and not any(name.startswith(_ANSWER) for name, _ in request.form)
-
-
-confirm = _question_page
-
-
+# Until the page of limits has moved to `serve`.
 def carry_out(request: DashboardRequest, act: Callable[[], Notice]) -> Response:
     return _carry_out(request, lambda: Done(act().text), None)

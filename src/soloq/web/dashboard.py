@@ -28,9 +28,6 @@ from soloq.web.request import STATIC, DashboardRequest, Formatter, Handler, Site
 # Each names its own PAGES, and its ACTIONS if it has any.
 _MODULES = (queues, tasks, stream, runs, keys, limits, fleet)
 _PAGES: dict[str, Handler] = {
-    "workflows": runs.overview,
-    "workflow": runs.detail,
-    "steps": runs.step_list,
     "unique": keys.overview,
     "key": keys.detail,
     "limits": limits.overview,
@@ -38,7 +35,6 @@ _PAGES: dict[str, Handler] = {
     "api/{soloq_read}": api.answer,
 } | {path: page for module in _MODULES for path, page in getattr(module, "PAGES", {}).items()}
 _ACTIONS: dict[str, Handler] = {
-    "run": getattr(runs, "on_run", actions.not_posted),
     "limit": getattr(limits, "on_limit", actions.not_posted),
     "key": actions.serve(KeyActions, lambda request: request.link("unique", queue=request.need("queue"))),
 } | {name: act for module in _MODULES for name, act in getattr(module, "ACTIONS", {}).items()}
