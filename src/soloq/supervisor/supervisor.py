@@ -17,6 +17,7 @@ from soloq.supervisor import protocol
 from soloq.supervisor.lease_takeover import LeaseTakeover
 from soloq.supervisor.process import Process
 from soloq.supervisor.protocol import STOP_GRACE, Config
+from soloq.supervisor.stand_in import StandIn
 from soloq.worker.background import Health
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Supervisor:
         self._has_served = False
         self._failure: BaseException | None = None
         self._past_metrics = merge([])
+        self._stand_in = StandIn(config.control_id, lambda: self.status, self._obey)
         self.processes: dict[int, Process] = {}
         self.status = "active"
         """Asynq's word for it: active, stopped (quiet) or closed (shutting down)."""
@@ -72,6 +74,7 @@ class Supervisor:
             for number in actions:
                 signal.signal(number, signal.SIG_IGN)
             loop.remove_signal_handler(signal.SIGCHLD)
+            await self._stand_in.close()
         if self._failure is not None:
             raise self._failure
 
@@ -114,6 +117,9 @@ class Supervisor:
     def _stop_once(self) -> None:
         if self.status != "closed":
             self.stop()
+
+    def _obey(self, order: str) -> None:
+        (self.quiet if order == "quiet" else self._stop_once)()
 
     def store_of(self, loaded: protocol.Loaded) -> Store:
         from soloq.store.store import Store
@@ -186,10 +192,11 @@ class Supervisor:
         def on_report(report: protocol.Report) -> None:
             nonlocal takeover, watching
             if isinstance(report, protocol.Ordered):
-                (self.quiet if report.order == "quiet" else self._stop_once)()
+                self._obey(report.order)
             elif isinstance(report, protocol.Serving):
                 assert process.loaded is not None
                 self._has_served = True
+                self._stand_in.end()
                 get_store = partial(self.store_of, process.loaded)
                 takeover = LeaseTakeover(process, get_store, self._health, self._config)
                 watching = asyncio.create_task(takeover.watch())
@@ -204,6 +211,9 @@ class Supervisor:
         if takeover is None or watching is None:
             return process, 0
         watching.cancel()
+        goes_on = self.status != "closed" and not self._config.burst
+        if goes_on and process.loaded and not any(other.served for other in self.processes.values()):
+            self._stand_in.begin(self.store_of(process.loaded), process.loaded.queues)
         for _ in range(0 if isinstance(process.outcome, protocol.Done) else _SETTLE_TRIES):
             try:
                 return process, await takeover.held_tasks().settle()
