@@ -28,7 +28,6 @@ from soloq.store.script import Script
 from soloq.store.store import Store
 
 _ENQUEUE = Script("enqueue", replicated=True, adds_tasks=True)
-_ENQUEUE_PLAIN = Script("enqueue", replicated=True, adds_tasks=True, lazy_modules=False)
 _MOST_PLANS = 4096
 _pack = msgspec.msgpack.Encoder().encode
 _OUTCOMES = {outcome.encode(): outcome for outcome in Outcome}
@@ -217,7 +216,7 @@ def enqueue(
     session = store.session
     request: tuple[object, ...] = ids, session.link.topology.sharded
     if not any(terms):
-        return _send(store, session, _ENQUEUE_PLAIN, queue, request, messages)
+        return _send(store, session, queue, request, messages)
     if len(terms) == 1 and type(terms[0]) is AdmitParams:
         request += terms, names, labels, canonicals if canonicals[0] else None
     elif set(map(type, terms)) <= _SKIP_ADMIT:
@@ -228,16 +227,16 @@ def enqueue(
         request += changes, names, labels if any(labels) else ()
         if any(canonicals):
             request += (canonicals,)
-    return _send(store, session, _ENQUEUE, queue, msgspec.Raw(_pack(request)), messages)
+    return _send(store, session, queue, msgspec.Raw(_pack(request)), messages)
 
 
 def _send(
-    store: Store, session: Session, script: Script, queue: str, request: object, messages: Sequence[bytes]
+    store: Store, session: Session, queue: str, request: object, messages: Sequence[bytes]
 ) -> Operation[list[EnqueueConflict | None]]:
     try:
         if monotonic() >= session.memory.unguarded_until:
             yield from require_room(store, queue, messages)
-        reply = yield from store.call(script, store.queue_key(queue), request, messages)
+        reply = yield from store.call(_ENQUEUE, store.queue_key(queue), request, messages)
     except StoreFullError:
         raise (yield from explain_full(store, queue)) from None
     conflicts: list[EnqueueConflict | None] = [None] * len(messages)
