@@ -1,8 +1,10 @@
 """The outbox on PostgreSQL, through SQLAlchemy: what it adds to a commit, and the rate of a relay."""
 
-import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from statistics import median
+from typing import Any
 
 import soloq
 from benchmarks.environments import BenchError
@@ -12,55 +14,85 @@ from benchmarks.rows import RATE, Measurement, Readings, Row
 BARE = Row("outbox.commit-bare", "A PostgreSQL transaction that inserts one row, with fsync off", "ms")
 DIRECT = Row("outbox.commit-direct", "The same, then a plain enqueue", "ms")
 OUTBOX = Row("outbox.commit", "The same with `enqueue_on_commit`, through the outbox", "ms")
+UNIQUE = Row("outbox.commit-unique", "The same for a unique task", "ms")
 RELAY = Row("outbox.relay", "Relaying 20,000 rows after an outage", RATE)
+MILLION = Row("outbox.relay-million", "Relaying 1,000,000 rows", RATE)
+COMMITS = BARE, DIRECT, OUTBOX, UNIQUE
 
 
-def commits(lab: Lab) -> Readings:
-    from sqlalchemy import MetaData, create_engine, text
-    from sqlalchemy.orm import Session
+@contextmanager
+def postgres_engine() -> Iterator[Any]:
+    from sqlalchemy import create_engine
 
-    from soloq.contrib.sqlalchemy import add_outbox, enqueue_on_commit
-    from soloq.contrib.sqlalchemy.outbox import databases_of
     from tests.support import postgres
 
     if postgres.programs() is None:
         raise BenchError("PostgreSQL was not found. `sh scripts/install-postgres.sh` installs it.")
-    app, task = soloq.App(lab.url), soloq.Task.json("ship", {"order": 7})
-    cut_off = soloq.App(f"unix://{lab.folder}/absent")
     with postgres.PostgresServer() as server:
         engine = create_engine(server.url("postgres"))
-        add_outbox(app, engine, MetaData()).create(engine)
-        add_outbox(cut_off, engine, MetaData())
-        with engine.begin() as connection:
-            connection.execute(text("create table orders (id integer)"))
-
-        def commit(row: Row) -> float:
-            began = time.perf_counter()
-            with Session(engine) as session, session.begin():
-                session.execute(text("insert into orders values (7)"))
-                if row is OUTBOX:
-                    enqueue_on_commit(session, app.client, task)
-            if row is DIRECT:
-                app.client.enqueue(task)
-            return 1000 * (time.perf_counter() - began)
-
-        rounds = [[commit(row) for row in (BARE, DIRECT, OUTBOX)] for _ in range(lab.scaled(1000))]
-        yield from zip((BARE, DIRECT, OUTBOX), map(median, zip(*rounds, strict=True)), strict=True)
-
-        logging.getLogger("soloq.outbox").setLevel(logging.ERROR)
-        with Session(engine) as session, session.begin():
-            for _ in range(count := lab.scaled(20_000)):
-                enqueue_on_commit(session, cut_off.client, task)
-        (database,) = databases_of(app.client)
-        began = time.perf_counter()
-        with database.open() as table:
-            while database.outbox.relay(table):
-                pass
-        seconds = time.perf_counter() - began
+        yield engine
         engine.dispose()
-    if app.inspector.queue_info("default").pending != count + 2 * len(rounds):
-        raise BenchError("the relay did not store each task once")
-    yield RELAY, count / seconds
 
 
-MEASUREMENTS = [Measurement((BARE, DIRECT, OUTBOX, RELAY), commits)]
+def commit_times(app: soloq.App, engine: Any, count: int) -> list[float]:
+    from sqlalchemy import MetaData, text
+    from sqlalchemy.orm import Session
+
+    from soloq.contrib.sqlalchemy import add_outbox, enqueue_on_commit
+
+    add_outbox(app, engine, MetaData()).create(engine)
+    with engine.begin() as connection:
+        connection.execute(text("create table orders (id integer)"))
+
+    def commit(row: Row, order: int) -> float:
+        task = soloq.Task.json("ship", {"order": order}, unique=True if row is UNIQUE else None)
+        began = time.perf_counter()
+        with Session(engine) as session, session.begin():
+            session.execute(text("insert into orders values (7)"))
+            if row in (OUTBOX, UNIQUE):
+                enqueue_on_commit(session, app.client, task)
+        if row is DIRECT:
+            app.client.enqueue(task)
+        return 1000 * (time.perf_counter() - began)
+
+    rounds = [[commit(row, order) for row in COMMITS] for order in range(count)]
+    if app.inspector.queue_info("default").pending != 3 * count:
+        raise BenchError("the commits did not store each task once")
+    return list(map(median, zip(*rounds, strict=True)))
+
+
+def relay_rate(app: soloq.App, engine: Any, count: int) -> float:
+    from sqlalchemy import MetaData
+
+    from soloq.contrib.sqlalchemy import add_outbox
+    from soloq.contrib.sqlalchemy.outbox import databases_of
+    from soloq.features.outbox.service import relay
+
+    add_outbox(app, engine, MetaData()).create(engine)
+    (database,), task = databases_of(app.client), soloq.Task.json("ship", {"order": 7})
+    with database.open() as table:
+        assert table is not None
+        for start in range(0, count, 1000):
+            table.insert([database.outbox.stage(task).row for _ in range(min(1000, count - start))])
+        began = time.perf_counter()
+        relay(database.outbox, table)
+        seconds = time.perf_counter() - began
+        if app.inspector.queue_info("default").pending != count or not table.is_empty():
+            raise BenchError("the relay did not store each task once")
+    return count / seconds
+
+
+def commits(lab: Lab) -> Readings:
+    with postgres_engine() as engine:
+        yield from zip(COMMITS, commit_times(soloq.App(lab.url), engine, lab.scaled(1000)), strict=True)
+
+
+def backlog(row: Row, count: int) -> Measurement:
+    def measure(lab: Lab) -> Readings:
+        with postgres_engine() as engine:
+            yield row, relay_rate(soloq.App(lab.url), engine, lab.scaled(count))
+
+    return Measurement((row,), measure, once=row is MILLION)
+
+
+MEASUREMENTS = [Measurement(COMMITS, commits), backlog(RELAY, 20_000), backlog(MILLION, 1_000_000)]

@@ -31,6 +31,7 @@ pytest.importorskip("django.tasks", reason="django.tasks needs Django 6")
 import django
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
 from django.db import connection, transaction
 from django.tasks import TaskResultStatus, default_task_backend, signals, task, task_backends
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
@@ -48,9 +49,12 @@ def tasks():
     if not settings.configured:
         settings.configure(
             TASKS={"default": {"BACKEND": BACKEND, "QUEUES": ["default", "mail"]}},
+            INSTALLED_APPS=["soloq.contrib.django"],
             DATABASES={"default": SQLITE, "other": dict(SQLITE)},
         )
         django.setup()
+        for alias in settings.DATABASES:
+            call_command("migrate", database=alias, verbosity=0)
     return import_module("tests.contrib.django_tasks")
 
 

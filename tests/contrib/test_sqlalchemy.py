@@ -11,8 +11,8 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scoped_session, sessionmaker
 
-from soloq import App, PayloadError, StoreUnavailableError, Task, UsageError
-from soloq.contrib.sqlalchemy import enqueue_on_commit
+from soloq import App, PayloadError, Task, UsageError
+from soloq.contrib.sqlalchemy import add_outbox, enqueue_on_commit
 from tests.support.workers import Hand
 
 
@@ -26,8 +26,9 @@ class Order(Base):
 
 
 @pytest.fixture
-def engine(tmp_path):
+def engine(app, tmp_path):
     engine = create_engine(f"sqlite:///{tmp_path}/shop.db")
+    add_outbox(app, engine, Base.metadata)
     Base.metadata.create_all(engine)
     yield engine
     engine.dispose()
@@ -135,15 +136,6 @@ def test_a_scoped_session_and_a_raw_task(engine, client):
     assert client.handle("raw").info().payload == b"x"
 
 
-def test_an_outage_after_the_commit_is_raised_and_leaves_the_session_usable(session, tmp_path):
-    client = App(f"unix://{tmp_path}/none", redis_timeout=0.05).client
-    session.add(Order(id=1))
-    enqueue_on_commit(session, client, Task("raw"))
-    with pytest.raises(StoreUnavailableError, match="transaction is committed"):
-        session.commit()
-    assert session.get(Order, 1) is not None
-
-
 def test_an_async_session(engine, ship, shipped):
     async def main():
         async_engine = create_async_engine(engine.url.set(drivername="sqlite+aiosqlite"))
@@ -163,7 +155,7 @@ def test_an_async_session(engine, ship, shipped):
 
 
 def test_the_inner_session_of_an_async_one_does_not_block_the_loop(engine, app, ship, shipped, monkeypatch):
-    monkeypatch.setattr(type(app.client), "enqueue_many", lambda *_: pytest.fail("a blocking call"))
+    monkeypatch.setattr(type(app.client.store), "run", lambda *_: pytest.fail("a blocking call"))
 
     async def main():
         async_engine = create_async_engine(engine.url.set(drivername="sqlite+aiosqlite"))
@@ -172,6 +164,7 @@ def test_the_inner_session_of_an_async_one_does_not_block_the_loop(engine, app, 
         await async_engine.dispose()
 
     asyncio.run(main())
+    monkeypatch.undo()
     assert shipped() == [1]
 
 

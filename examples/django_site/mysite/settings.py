@@ -4,7 +4,11 @@ from pathlib import Path
 SOLOQ = {"url": os.environ.get("SOLOQ_URL", "local")}
 TIME_ZONE = "Europe/Paris"
 DATABASES = {
-    "default": {"ENGINE": "django.db.backends.sqlite3", "NAME": Path(__file__).parents[1] / "notes.db"}
+    "default": {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": Path(__file__).parents[1] / "notes.db",
+        "OPTIONS": {"transaction_mode": "IMMEDIATE"},
+    }
 }
 INSTALLED_APPS = [
     "django.contrib.admin",

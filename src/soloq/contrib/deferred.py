@@ -1,17 +1,15 @@
-"""An enqueue that is checked now, and sent once a database transaction has committed."""
+"""What `enqueue_on_commit` does in the same way for Django and for SQLAlchemy."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache
-from itertools import groupby
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from soloq.app.app import App
 from soloq.app.function import Enqueuer
 from soloq.client.client import Client
-from soloq.errors import StoreError, UsageError
+from soloq.errors import UsageError
+from soloq.features.outbox.declaration import Outbox, outboxes
 from soloq.model import validation
 from soloq.model.task import Task
 
@@ -41,24 +39,15 @@ def defer(target: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Def
     return Deferred(client, task)
 
 
-def by_client(deferred: Sequence[Deferred]) -> list[tuple[Client, list[Task]]]:
-    """For `enqueue_many`, where a duplicate is an outcome and never raises."""
-    return [(client, [d.task for d in run]) for client, run in groupby(deferred, lambda d: d.client)]
+def add_relay(app: App, outbox: Outbox) -> None:
+    """Make the app's workers relay this outbox."""
+    if app not in outboxes:
+        app.services.append(_outbox_service)
+    outboxes.setdefault(app, []).append(outbox)
 
 
-@contextmanager
-def after_the_commit() -> Iterator[None]:
-    try:
-        yield
-    except StoreError as error:
-        error.add_note("The database transaction is committed; only its tasks are affected.")
-        raise
+def _outbox_service(context: Any) -> Any:
+    # A producer has no use for the worker's modules.
+    from soloq.features.outbox.service import OutboxService
 
-
-@cache
-def warn_of_no_outbox(remedy: str) -> None:
-    """Once in a process."""
-    logging.getLogger("soloq.outbox").warning(
-        "enqueue_on_commit has no outbox, so a crash or a Redis outage after the commit loses the task. %s",
-        remedy,
-    )
+    return OutboxService(context)

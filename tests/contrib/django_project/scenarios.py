@@ -3,12 +3,11 @@
 import asyncio
 import atexit
 import io
-import logging
 import re
 import threading
 import time
 import unittest
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from unittest.mock import patch
 
@@ -18,10 +17,11 @@ from django.conf import settings
 from django.contrib.auth.models import Permission, User
 from django.contrib.staticfiles.handlers import StaticFilesHandler
 from django.core import checks
+from django.core.exceptions import SynchronousOnlyOperation
 from django.core.management import call_command
 from django.core.servers.basehttp import ThreadedWSGIServer, WSGIRequestHandler
 from django.core.wsgi import get_wsgi_application
-from django.db import connection, connections, transaction
+from django.db import DatabaseError, connection, connections, transaction
 from django.test import AsyncClient, Client, TestCase, override_settings
 from django.utils.translation import gettext_lazy
 from notes.editing import save_note
@@ -30,10 +30,11 @@ from notes.tasks import delete_empty_notes
 
 import soloq
 from soloq import App, Schedule, Task, Unique
-from soloq.contrib.django import enqueue_on_commit, get_app, outbox_status
+from soloq.contrib.django import aenqueue_on_commit, enqueue_on_commit, get_app, outbox_status
 from soloq.contrib.django.models import OutboxRow
 from soloq.contrib.django.outbox import DjangoTable, outbox_for
-from soloq.features.outbox.outbox import Outbox
+from soloq.features.outbox.declaration import Outbox
+from soloq.features.outbox.service import relay
 from soloq.testing import isolated
 from tests.features.outbox.producer import die_at
 from tests.support.servers import wait_for
@@ -56,12 +57,6 @@ def stranded():
     return patch.object(Outbox, "send_committed", lambda *_: {})
 
 
-@contextmanager
-def logs():
-    logging.getLogger("soloq").addHandler(logging.StreamHandler(text := io.StringIO()))
-    yield text
-
-
 def migrate(*aliases):
     for alias in aliases:
         call_command("migrate", *([] if alias == "default" else ["soloq"]), database=alias, verbosity=0)
@@ -78,12 +73,11 @@ def before_the_migration():
     assert [(each.id, "migrate soloq --database lite" in each.hint) for each in found] == [
         ("soloq.W002", True)
     ]
-    with logs() as log, transaction.atomic("lite"):
+    with pytest.raises(soloq.UsageError, match=r"Run `manage\.py migrate soloq --database lite`"):
         enqueue_on_commit.using("lite")(record, "a", 1)
-    assert "Run `manage.py migrate soloq --database lite`" in log.getvalue()
-    burst(app)
-    assert recorded() == ["a1"]
     migrate("lite")
+    enqueue_on_commit.using("lite")(record, "a", 2)
+    run_and_expect(["a2"])
     assert checks.run_checks(databases=["lite"]) == []
 
 
@@ -95,6 +89,9 @@ def settings_are_checked():
     assert checks.run_checks() == []
     with override_settings(DATABASE_ROUTERS=[NoSoloq()]):
         assert [each.id for each in checks.run_checks()] == ["soloq.W001"]
+    with patch.dict(connections["lite"].settings_dict, OPTIONS={}):
+        (error,) = checks.run_checks()
+        assert error.id == "soloq.E002" and '{"transaction_mode": "IMMEDIATE"}' in error.hint
     with override_settings(SOLOQ={"ulr": "local"}):
         (error,) = checks.run_checks()
         assert error.id == "soloq.E001" and "Did you mean 'url'" in error.msg
@@ -106,7 +103,7 @@ def produce_and_die(alias, step, point):
         enqueue_on_commit.using(alias)(record, "a", step)
     if point == "after expiring the marker":
         # A relay alone. A worker would take a running task with it.
-        outbox_for(app.client).relay(DjangoTable(alias))
+        relay(outbox_for(app.client), DjangoTable(alias))
 
 
 def run_and_expect(expected):
@@ -143,6 +140,46 @@ def a_callback_that_raises_loses_no_task():
         transaction.on_commit(lambda: 1 / 0)
         enqueue_on_commit(record, "a", 1)
     run_and_expect(["a1"])
+
+
+def a_transaction_that_the_server_aborted_sends_nothing():
+    with transaction.atomic(), connection.cursor() as cursor:
+        enqueue_on_commit(record, "a", 1)
+        with suppress(DatabaseError):
+            cursor.execute("select 1 / 0")
+    run_and_expect([])
+
+
+def an_async_view_has_its_own_form():
+    async def view():
+        with pytest.raises(SynchronousOnlyOperation, match="await aenqueue_on_commit"):
+            enqueue_on_commit(record, "a", 0)
+        await aenqueue_on_commit(record, "a", step=1)
+        with stranded():
+            await aenqueue_on_commit.using("lite")(record, "a", 2)
+
+    asyncio.run(view())
+    assert app.inspector.queue_info("default").size == 1
+    run_and_expect(["a1", "a2"])
+
+
+def rows_of_format_1_name_no_alias():
+    for alias in connections:
+        with stranded():
+            enqueue_on_commit.using(alias)(record, "a", 1)
+        assert OutboxRow.objects.using(alias).update(destination="default:asynq") == 1
+    run_and_expect(["a1"] * 3)
+
+
+def a_relay_fails_no_transaction_of_sqlite():
+    rows = OutboxRow.objects.using("lite")
+    with patch("soloq.features.outbox.service.POLL_EVERY", 0.001), serving(app):
+        for step in range(100):
+            with transaction.atomic("lite"):
+                rows.count()
+                enqueue_on_commit.using("lite")(record.using(queue="idle"), "a", step)
+        wait_for(lambda: not rows.exists(), "the relay")
+    assert app.inspector.queue_info("idle").size == 100
 
 
 def commit_while_redis_is_down():
@@ -335,7 +372,7 @@ def the_admin_lists_unsent_rows():
     burst(app)
     client, row = staff("view_outboxrow"), OutboxRow.objects.get()
     for page in "/admin/soloq/outboxrow/", f"/admin/soloq/outboxrow/{row.id}/change/":
-        assert "the entry cannot be read" in client.get(page).text
+        assert "the row cannot be read" in client.get(page).text
     row.delete()
 
 

@@ -3,11 +3,12 @@
 import os
 import signal
 
+from soloq.features.outbox.declaration import Outbox
 from soloq.features.outbox.table import Table
 
 POINTS = {
     "after the insert": ("insert", True),
-    "after the commit": ("unsent", False),
+    "after the commit": ("send_committed", False),
     "after the send": ("mark_sent", False),
     "after marking the row": ("mark_sent", True),
     "after expiring the marker": ("delete", False),
@@ -16,11 +17,12 @@ POINTS = {
 
 def die_at(point):
     name, finishes = POINTS[point]
-    step = getattr(Table, name)
+    owner = Table if hasattr(Table, name) else Outbox
+    step = getattr(owner, name)
 
-    def dying(*arguments):
+    def dying(*arguments, **options):
         if finishes:
-            step(*arguments)
+            step(*arguments, **options)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    setattr(Table, name, dying)
+    setattr(owner, name, dying)

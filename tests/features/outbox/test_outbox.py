@@ -1,4 +1,4 @@
-"""The outbox through SQLAlchemy, on PostgreSQL and SQLite."""
+"""The outbox through SQLAlchemy."""
 
 import asyncio
 import json
@@ -7,119 +7,29 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 from prometheus_client import CollectorRegistry
-from sqlalchemy import MetaData, create_engine, event, text
+from sqlalchemy import MetaData, create_engine, event
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from soloq import App, Task, Unique, UsageError
-from soloq.contrib.deferred import warn_of_no_outbox
 from soloq.contrib.sqlalchemy import add_outbox, enqueue_on_commit, outbox_status
-from soloq.contrib.sqlalchemy.outbox import databases_of
 from soloq.features.outbox import service
 from soloq.features.outbox import store as outbox_store
 from soloq.features.outbox.metrics import OutboxCollector
-from soloq.features.outbox.outbox import Outbox
 from soloq.features.outbox.table import Table
 from tests.features.outbox.producer import POINTS
-from tests.support.postgres import postgres  # noqa: F401
+from tests.features.outbox.shop import async_url, every_database, marker_lives, replaced, stranded
 from tests.support.servers import ClusterSet, RedisServer, wait_for
 from tests.support.workers import Hand, burst, serving
 
-both_databases = pytest.mark.parametrize("database", ["postgresql", "sqlite"], indirect=True)
 
-
-@pytest.fixture(scope="module")
-def postgres_url(postgres):  # noqa: F811
-    return postgres.url(postgres.new_database())
-
-
-@pytest.fixture
-def database(request, tmp_path):
-    """Its URL. PostgreSQL unless the test asks for both."""
-    if getattr(request, "param", "postgresql") == "sqlite":
-        return f"sqlite:///{tmp_path}/shop.db"
-    return request.getfixturevalue("postgres_url")
-
-
-def async_url(url):
-    return url.replace("sqlite:", "sqlite+aiosqlite:")
-
-
-class Shop:
-    def __init__(self, app, url):
-        self.app, self.url, self.ran = app, url, []
-        self.engine = create_engine(url)
-        self.table = add_outbox(app, self.engine, MetaData())
-        self.table.drop(self.engine, checkfirst=True)
-        self.table.create(self.engine)
-
-        @app.task(name="ship")
-        def ship(order: int, step: int = 0) -> None:
-            self.ran.append((order, step))
-
-        self.ship = ship
-
-    def commit(self, function, *args):
-        with Session(self.engine) as session, session.begin():
-            enqueue_on_commit(session, function, *args)
-
-    def sql(self, statement, **values):
-        with self.engine.begin() as connection:
-            result = connection.execute(text(statement), values)
-            return result.all() if result.returns_rows else None
-
-    @property
-    def rows(self):
-        return self.sql("select count(*) from soloq_outbox")[0][0]
-
-    def relay(self):
-        (database,) = databases_of(self.app.client)
-        with database.open() as table:
-            while database.outbox.relay(table):
-                pass
-
-
-@pytest.fixture
-def open_shop(database):
-    with ExitStack() as stack:
-
-        def open_shop(app, url=database):
-            shop = Shop(app, url)
-            stack.callback(shop.engine.dispose)
-            stack.callback(app.client.close)
-            return shop
-
-        yield open_shop
-
-
-@pytest.fixture
-def shop(open_shop, app):
-    return open_shop(app)
-
-
-@contextmanager
-def replaced(owner, name, stand_in):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, name, stand_in)
-        yield
-
-
-def stranded():
-    """Rows that are committed in this block are not sent, as if their producer had died."""
-    return replaced(Outbox, "send_committed", lambda *_: {})
-
-
-def marker_lives(redis):
-    return [redis.pttl(key) for key in redis.keys("*:outbox_marker:*")]
-
-
-@both_databases
+@every_database
 def test_tasks_go_out_at_the_commit_and_a_relay_leaves_nothing_behind(shop, redis):
     with Session(shop.engine) as session, session.begin():
         enqueue_on_commit(session, shop.ship, 1)
@@ -162,7 +72,7 @@ def test_the_row_is_in_the_transaction_that_commits(shop, how):
     assert seen == [1]
 
 
-@both_databases
+@every_database
 def test_a_commit_that_fails_leaves_no_row_and_no_task(shop, redis):
     with Session(shop.engine) as session:
         event.listen(session, "before_commit", lambda _: 1 / 0, once=True)
@@ -183,6 +93,7 @@ import psycopg, aiosqlite, sqlalchemy.dialects.postgresql, sqlalchemy.dialects.s
 from soloq import App, Task
 from soloq.contrib.sqlalchemy import add_outbox, enqueue_on_commit
 from soloq.contrib.sqlalchemy.outbox import databases_of
+from soloq.features.outbox.service import relay
 from tests.features.outbox.producer import die_at
 
 def produce(redis, url, style, order, point):
@@ -202,7 +113,7 @@ def produce(redis, url, style, order, point):
             enqueue_on_commit(session, app.client, task)
     (database,) = databases_of(app.client)
     with database.open() as table:
-        database.outbox.relay(table)
+        relay(database.outbox, table)
 
 for line in sys.stdin:
     if (child := os.fork()) == 0:
@@ -227,7 +138,7 @@ def producer():
         yield run
 
 
-@both_databases
+@every_database
 @pytest.mark.parametrize("style", ["sync", "async"])
 def test_a_producer_that_is_killed_at_each_point(producer, shop, url, redis, style):
     database = async_url(shop.url) if style == "async" else shop.url
@@ -259,7 +170,7 @@ POLICIES = {
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_a_second_send_after_the_task_has_finished_stores_nothing(shop, advance, hand, policy):
-    with replaced(Table, "mark_sent", lambda *_: None):
+    with replaced(Table, "mark_sent", lambda *_, **__: None):
         shop.commit(shop.ship.using(**POLICIES[policy]), 1)
     advance(10)
     hand.forward()
@@ -272,7 +183,7 @@ def test_a_second_send_after_the_task_has_finished_stores_nothing(shop, advance,
 
 def test_a_row_that_was_refused_as_a_duplicate_is_not_admitted_later(shop, hand):
     shop.ship.using(unique=True).enqueue(1)
-    with replaced(Table, "mark_sent", lambda *_: None):
+    with replaced(Table, "mark_sent", lambda *_, **__: None):
         shop.commit(shop.ship.using(unique=True), 1)
     hand.settle(*hand.claim())
     shop.relay()
@@ -293,7 +204,20 @@ def test_a_sender_that_sleeps_until_the_marker_is_gone_sends_nothing(shop, redis
         return rows
 
     with replaced(outbox_store, "READ_VALID_MS", 500), replaced(Table, "unsent", read_then_sleep):
-        shop.commit(shop.ship, 1)
+        shop.commit(shop.ship.using(unique=True), 1)
+    assert (shop.app.inspector.queue_info("default").processed_total, hand.claim()) == (1, [])
+
+
+def test_a_producer_that_sleeps_after_its_commit_until_the_marker_is_gone_sends_nothing(shop, redis, hand):
+    def relay_then_sleep(_):
+        shop.relay()
+        hand.settle(*hand.claim())
+        redis.delete(*redis.keys("*:outbox_marker:*"))
+        time.sleep(0.6)
+
+    with replaced(outbox_store, "READ_VALID_MS", 500), Session(shop.engine) as session, session.begin():
+        event.listen(session, "after_commit", relay_then_sleep)
+        enqueue_on_commit(session, shop.ship, 1)
     assert (shop.app.inspector.queue_info("default").processed_total, hand.claim()) == (1, [])
 
 
@@ -303,7 +227,7 @@ def test_a_producer_whose_clock_is_wrong_still_sends(shop):
     assert shop.app.inspector.queue_info("default").pending == 1
 
 
-@both_databases
+@every_database
 @pytest.mark.parametrize(("policy", "steps"), [(Unique.serial, [1, 2, 3]), (Unique.latest, [3])])
 def test_a_key_keeps_its_order_behind_stranded_rows(shop, policy, steps):
     ship = shop.ship.using(unique=policy(by="order"))
@@ -317,7 +241,7 @@ def test_a_key_keeps_its_order_behind_stranded_rows(shop, policy, steps):
     assert [step for order, step in shop.ran if order == 7] == steps
 
 
-@both_databases
+@every_database
 def test_several_relays_and_a_producer_at_once_store_each_task_once_and_in_order(shop):
     ship = shop.ship.using(unique=Unique.serial(by="order"))
     with stranded(), Session(shop.engine) as session, session.begin():
@@ -329,8 +253,7 @@ def test_several_relays_and_a_producer_at_once_store_each_task_once_and_in_order
         for order in range(1, 4):
             shop.commit(ship, order, 150)
     for relay in relays:
-        # PostgreSQL may end one of two relays that update the same rows. A worker's tries again.
-        assert relay.exception() is None or "deadlock" in str(relay.exception())
+        assert relay.exception() is None
     burst(shop.app)
     assert sorted(step for order, step in shop.ran if not order) == list(range(150))
     for key in range(1, 4):
@@ -338,7 +261,7 @@ def test_several_relays_and_a_producer_at_once_store_each_task_once_and_in_order
     assert shop.rows == 0
 
 
-@both_databases
+@every_database
 @pytest.mark.parametrize("style", ["sync", "async"])
 def test_commits_succeed_while_redis_is_stopped_and_a_worker_catches_up(
     open_shop, tmp_path, caplog, monkeypatch, style
@@ -374,7 +297,7 @@ def test_commits_succeed_while_redis_is_stopped_and_a_worker_catches_up(
         app.client.close()
 
 
-@both_databases
+@every_database
 def test_rows_that_cannot_be_sent_stay_and_block_no_others(shop, redis, caplog):
     serial = shop.ship.using(unique=Unique.serial(by="order"))
     with stranded():
@@ -423,7 +346,7 @@ def test_a_delay_counts_from_the_commit(shop):
     )
 
 
-@both_databases
+@every_database
 def test_a_relayed_task_is_stored_as_a_direct_one_is(shop, redis):
     @shop.app.task(unique=Unique(by="name"), fair="name", priority=5, tags=["a"], retention=60, max_retry=3)
     def report(name: str, body: str, pages: int = 1) -> None: ...
@@ -477,14 +400,24 @@ def test_each_database_has_its_own_outbox_and_each_app_its_own_rows(shop, new_ap
     second.dispose()
 
 
-@both_databases
-def test_without_the_table_tasks_still_go_out_and_the_log_gives_the_step(shop, caplog):
-    warn_of_no_outbox.cache_clear()
+@every_database
+def test_without_the_table_the_commit_fails_and_names_the_remedy(shop, redis):
     shop.table.drop(shop.engine)
-    shop.commit(shop.ship, 1)
+    with Session(shop.engine) as session:
+        enqueue_on_commit(session, shop.ship, 1)
+        with pytest.raises(UsageError, match=r"needs the table soloq_outbox.*Alembic"):
+            session.commit()
+        assert redis.keys() == []
+        shop.table.create(shop.engine)
+        session.commit()
     burst(shop.app)
     assert shop.ran == [(1, 0)]
-    assert "Create the table soloq_outbox" in caplog.text
+
+
+def test_without_add_outbox_the_call_fails_and_names_the_remedy(shop, new_app):
+    for app, engine in (new_app(), shop.engine), (shop.app, create_engine("sqlite://")):
+        with Session(engine) as session, pytest.raises(UsageError, match=r"Call add_outbox\("):
+            enqueue_on_commit(session, app.client, Task("raw"))
 
 
 def test_a_session_inside_a_tests_outer_transaction_sends_and_leaves_no_lasting_marker(shop, redis):
@@ -506,8 +439,7 @@ def test_producers_keep_the_table_small_when_no_relay_runs(shop):
     with Session(shop.engine) as session, session.begin():
         for order in range(1100):
             enqueue_on_commit(session, shop.ship, order)
-    assert (shop.rows, shop.app.inspector.queue_info("default").pending) == (100, 1100)
-    shop.relay()
+    assert (shop.rows, shop.app.inspector.queue_info("default").pending) == (0, 1100)
 
 
 def test_on_a_cluster(open_shop, tmp_path):
@@ -526,6 +458,7 @@ def test_arguments_in_the_wrong_order_are_refused(app):
         add_outbox(app, MetaData(), create_engine("sqlite://"))
 
 
+@every_database
 def test_a_long_line_behind_a_refused_row_blocks_no_other_key_and_passes_it_in_the_end(shop):
     ship = shop.ship.using(unique=Unique.serial(by="order"))
     with stranded(), Session(shop.engine) as session, session.begin():
@@ -534,7 +467,7 @@ def test_a_long_line_behind_a_refused_row_blocks_no_other_key_and_passes_it_in_t
         enqueue_on_commit(session, shop.ship.using(task_id="other"), 2)
     entry = outbox_store.decode_entry(shop.sql("select entry from soloq_outbox order by id limit 1")[0][0])
     entry.params["rule"] = "not a rule"
-    first = "id = (select min(id) from soloq_outbox)"
+    first = f"id = {shop.sql('select min(id) from soloq_outbox')[0][0]}"
     shop.sql(f"update soloq_outbox set entry = :entry where {first}", entry=outbox_store.encode_entry(entry))
     for unsent in 800, 800, 1:
         shop.relay()

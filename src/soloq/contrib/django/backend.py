@@ -29,7 +29,7 @@ from soloq.contrib.django.calls import (
 )
 from soloq.contrib.django.checks import check_default_database
 from soloq.contrib.django.outbox import APP_NAME
-from soloq.contrib.django.project import app_for, backend_of, making_app, options_for
+from soloq.contrib.django.project import BackendWithApp, app_for, backend_of, making_app, options_for
 from soloq.contrib.django.results import Record, return_value_of, stored_result, task_result
 from soloq.contrib.django.routes import DjangoRoutes
 from soloq.contrib.django.running import Runner
@@ -44,7 +44,7 @@ from soloq.store.operations import maintenance, tasks
 _DJANGO_DEFAULTS = Options(retention=86400, max_retry=0)
 
 
-class Backend(BaseTaskBackend):
+class Backend(BaseTaskBackend, BackendWithApp):
     """The backend for django.tasks.
 
     Its OPTIONS are arguments of `soloq.App`. They override those in the setting SOLOQ.

@@ -16,7 +16,7 @@ from soloq.features.outbox.table import TABLE_NAME
 
 
 def _no_outbox(alias: str, hint: str, id: str) -> Any:
-    message = f"Database {alias!r} has no outbox, so enqueue_on_commit loses a task if Redis is down."
+    message = f"Database {alias!r} has no outbox, so enqueue_on_commit raises an error there."
     return checks.Warning(message, hint=hint, id=id)
 
 
@@ -25,7 +25,23 @@ def check_settings(**_: object) -> list[Any]:
         get_app()
     except ImproperlyConfigured as error:
         return [checks.Error(str(error), id="soloq.E001")]
-    return check_default_database()
+    return [*check_default_database(), *filter(None, map(_check_sqlite, connections))]
+
+
+def _check_sqlite(alias: str) -> Any:
+    """In SQLite's default mode, a transaction that has read cannot wait for another writer: it fails."""
+    connection = connections[alias]
+    name, options = str(connection.settings_dict["NAME"]), connection.settings_dict["OPTIONS"]
+    if connection.vendor != "sqlite" or name == ":memory:" or "mode=memory" in name or obstacle(alias):
+        return None
+    if str(options.get("transaction_mode")).upper() in ("IMMEDIATE", "EXCLUSIVE"):
+        return None
+    return checks.Error(
+        f"Workers write to the SQLite database {alias!r}, so your own transactions could fail with "
+        '"database is locked".',
+        hint=f'Add "OPTIONS": {{"transaction_mode": "IMMEDIATE"}} to DATABASES[{alias!r}].',
+        id="soloq.E002",
+    )
 
 
 def check_default_database() -> list[Any]:

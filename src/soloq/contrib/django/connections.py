@@ -15,6 +15,7 @@ from django.db.backends.signals import connection_created
 from soloq.app.app import App
 from soloq.app.middleware import CallNext
 from soloq.app.scopes import EXECUTOR_SCOPE, CallScope
+from soloq.contrib.django.internals import close_if_stale, forget_queries, is_in_atomic, is_open
 from soloq.model.task import Task
 
 _opened: ContextVar[list[bool] | None] = ContextVar("soloq_opened_connections", default=None)
@@ -35,13 +36,13 @@ def _note_connection(**_: object) -> None:
 
 def _managed() -> list[Any]:
     """This thread's connections. One that is inside `atomic` belongs to a test that runs tasks inline."""
-    return [each for each in connections.all(initialized_only=True) if not each.in_atomic_block]
+    return [each for each in connections.all(initialized_only=True) if not is_in_atomic(each)]
 
 
 def _close_old() -> None:
     for connection in _managed():
-        connection.queries_log.clear()
-        connection.close_if_unusable_or_obsolete()
+        forget_queries(connection)
+        close_if_stale(connection)
 
 
 def close_all() -> None:
@@ -57,7 +58,7 @@ def _around_task(task: Task) -> Iterator[None]:
     else:
         yield
         return
-    tests_own = [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
+    tests_own = [each for each in connections.all(initialized_only=True) if is_in_atomic(each)]
     _close_old()
     try:
         yield
@@ -65,20 +66,20 @@ def _around_task(task: Task) -> Iterator[None]:
         _opened.reset(token)
         for connection in connections.all(initialized_only=True):
             if connection not in tests_own:
-                connection.close_if_unusable_or_obsolete()
+                close_if_stale(connection)
 
 
 @contextmanager
 def _around_call() -> Iterator[None]:
     """The thread may end after the call, so a connection that it opens is closed whatever CONN_MAX_AGE is."""
     _close_old()
-    kept = [each for each in _managed() if each.connection is not None]
+    kept = [each for each in _managed() if is_open(each)]
     try:
         yield
     finally:
         for connection in _managed():
             if connection in kept:
-                connection.close_if_unusable_or_obsolete()
+                close_if_stale(connection)
             else:
                 connection.close()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,20 +12,24 @@ from django.db import connections, router
 
 from soloq.app.app import App
 from soloq.client.client import Client
-from soloq.features.outbox.outbox import Outbox
-from soloq.features.outbox.table import DIALECTS, TABLE_NAME, Table, TableCheck
+from soloq.contrib.deferred import add_relay
+from soloq.contrib.django.internals import is_open, is_pooled
+from soloq.features.outbox.declaration import Outbox, with_suffix
+from soloq.features.outbox.table import DIALECTS, TABLE_NAME, Table
 
 APP_NAME = "soloq.contrib.django"
 
 _outboxes: WeakKeyDictionary[App, Outbox] = WeakKeyDictionary()
 _aliases: WeakKeyDictionary[Client, str] = WeakKeyDictionary()
-_checks: dict[tuple[str, str], TableCheck] = defaultdict(TableCheck)
+_seen_tables: set[tuple[str, str]] = set()
+"""By alias and database name, since the test runner points an alias at another database."""
 
 
 def add_to(app: App) -> None:
     client = app.client
     # An app that the settings do not describe is known by the address of its Redis.
-    _outboxes[app] = Outbox(app, lambda: _aliases.get(client) or client.store.link.name, _databases)
+    _outboxes[app] = Outbox(client, lambda: _aliases.get(client) or client.store.link.name, _databases)
+    add_relay(app, _outboxes[app])
 
 
 def name_after(app: App, alias: str) -> None:
@@ -44,6 +47,8 @@ def obstacle(alias: str) -> str | None:
     """Why the settings allow no outbox in this database, with the remedy. It makes no query."""
     if not apps.is_installed(APP_NAME):
         return f"Add {APP_NAME!r} to INSTALLED_APPS, and run `manage.py migrate`."
+    if connections[alias].vendor == "unknown":
+        return f"Database {alias!r} is not set up. Name another: enqueue_on_commit.using(ALIAS)(task, ...)."
     if connections[alias].vendor not in DIALECTS:
         return f"The outbox works on {', '.join(DIALECTS)}, and database {alias!r} is none of them."
     if not router.allow_migrate_model(alias, apps.get_model("soloq", "OutboxRow")):
@@ -56,22 +61,34 @@ def migration_remedy(alias: str) -> str:
 
 
 class DjangoTable(Table):
-    """On the calling thread's connection."""
+    """On the calling thread's connection.
 
-    def __init__(self, alias: str) -> None:
+    Any alias may be a replica of another, and a server need not tell. So a row's destination ends with the
+    alias that it was written through, and only that alias's relay touches it.
+    """
+
+    def __init__(self, alias: str, *, is_primary: bool = True) -> None:
         self.connection = connections[alias]
-        self.name = self.connection.ops.quote_name(TABLE_NAME)
-        # The test runner points an alias at another database.
-        self.check = _checks[alias, str(self.connection.settings_dict["NAME"])]
+        super().__init__(
+            self.connection.ops.quote_name(TABLE_NAME), self.connection.vendor, is_primary=is_primary
+        )
+        self.suffix = f"@{alias}"
+
+    def destinations(self, destination: str) -> list[str]:
+        if self.is_read_only():
+            return []
+        # Rows of stored format 1 name no alias.
+        return [with_suffix(destination, self.suffix), *([] if self.replicates else [destination])]
 
     @property
     def in_transaction(self) -> bool:
         return not self.connection.get_autocommit()
 
     def exists(self) -> bool:
-        if self.check.should_ask():
-            self.check.answer(TABLE_NAME in self.connection.introspection.table_names())
-        return self.check.exists
+        place = self.suffix, str(self.connection.settings_dict["NAME"])
+        if place not in _seen_tables and TABLE_NAME in self.connection.introspection.table_names():
+            _seen_tables.add(place)
+        return place in _seen_tables
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Sequence[Any]]:
         with self.connection.cursor() as cursor:
@@ -87,14 +104,10 @@ class _RelayTable(DjangoTable):
             self.connection.rollback()
             self.connection.set_autocommit(True)
         rows = super().execute(sql, params)
-        if getattr(self.connection, "pool", None):
+        if is_pooled(self.connection):
             # Tasks need the pool's connections more than an idle relay does.
             self.connection.close()
         return rows
-
-    def is_replica(self) -> bool:
-        is_postgres: bool = self.connection.vendor == "postgresql"
-        return is_postgres and bool(self.execute("SELECT pg_is_in_recovery()")[0][0])
 
 
 class _Database:
@@ -103,11 +116,11 @@ class _Database:
 
     @contextmanager
     def open(self) -> Iterator[Table | None]:
-        was_open = connections[self.name].connection is not None
-        table = DjangoTable(self.name) if was_open else _RelayTable(self.name)
+        was_open = is_open(connections[self.name])
+        is_primary = router.db_for_write(apps.get_model("soloq", "OutboxRow")) == self.name
+        table = (DjangoTable if was_open else _RelayTable)(self.name, is_primary=is_primary)
         try:
-            usable = table.exists() and not (isinstance(table, _RelayTable) and table.is_replica())
-            yield table if usable else None
+            yield table if table.exists() else None
         finally:
             if not was_open:
                 table.connection.close()
@@ -116,6 +129,6 @@ class _Database:
 def _databases() -> list[_Database]:
     return [
         _Database(alias)
-        for alias, settings in connections.settings.items()
-        if not settings["TEST"]["MIRROR"] and not obstacle(alias)
+        for alias in connections
+        if not connections[alias].settings_dict["TEST"]["MIRROR"] and not obstacle(alias)
     ]

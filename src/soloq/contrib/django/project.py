@@ -26,6 +26,12 @@ _adopted: WeakSet[App] = WeakSet()
 making_app = threading.RLock()
 
 
+class BackendWithApp:
+    """What this module knows of soloq's backend for django.tasks, which Django 5 cannot import."""
+
+    app: App
+
+
 def get_app(alias: str = DEFAULT_ALIAS) -> App:
     """The project's app: for task functions, schedules, hooks and the test kit.
 
@@ -48,10 +54,8 @@ def backend_of(alias: str) -> Any:
         return None
     from django.tasks import task_backends
 
-    from soloq.contrib.django.backend import Backend
-
     backend = task_backends[alias] if alias in task_backends.settings else None
-    return backend if isinstance(backend, Backend) else None
+    return backend if isinstance(backend, BackendWithApp) else None
 
 
 def options_for(alias: str, own: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from django.utils.json import normalize_json
 
 from soloq.app.arguments.codec import Codec
 from soloq.app.arguments.notes import Changed, Note
+from soloq.contrib.django import internals
 from soloq.contrib.django.calls import signature_of, spelling_of
 from soloq.errors import PayloadError, SoloqError
 from soloq.info import TaskInfo, TaskState
@@ -95,7 +96,7 @@ def task_result(
         errors=[TaskError(exception_class_path=path, traceback=text) for path, text in record.errors],
         worker_ids=list(record.worker_ids),
     )
-    object.__setattr__(result, "_return_value", record.return_value)
+    internals.set_return_value(result, record.return_value)
     return result
 
 

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, Unpack, overload
 from weakref import WeakValueDictionary
 
+from asgiref.sync import sync_to_async
+from django.core.exceptions import SynchronousOnlyOperation
 from django.db import DEFAULT_DB_ALIAS, transaction
 
 from soloq.app.function import Enqueuer
 from soloq.client.client import Client
 from soloq.client.handle import TaskHandle
-from soloq.contrib.deferred import Deferred, after_the_commit, defer, warn_of_no_outbox
+from soloq.contrib.deferred import Deferred, defer
 from soloq.contrib.django.outbox import DjangoTable, migration_remedy, obstacle, outbox_for
 from soloq.contrib.django.project import HAS_DJANGO_TASKS, backend_of
-from soloq.features.outbox.outbox import Outbox, Staged
+from soloq.errors import UsageError
+from soloq.features.outbox.declaration import Outbox, Staged
 from soloq.features.outbox.table import NewRow
 from soloq.model.options import TaskOptions
 from soloq.model.task import Task
@@ -34,7 +39,7 @@ class EnqueueOnCommit:
     """Enqueue exactly once if the transaction commits, and never if it or a savepoint rolls back.
 
     The task is saved in the outbox table, in the same transaction. With no transaction, it is enqueued now.
-    Bad arguments raise now. A duplicate is dropped without an error.
+    Bad arguments, and a missing table, raise now. A duplicate is dropped without an error.
     """
 
     database: str | None = None
@@ -60,29 +65,51 @@ class EnqueueOnCommit:
             transaction.on_commit(partial(target.enqueue, *args, **kwargs), alias)
 
 
+@dataclass(frozen=True)
+class AsyncEnqueueOnCommit:
+    """`enqueue_on_commit` for async code. Like the async ORM, it uses the request's database thread."""
+
+    database: str | None = None
+
+    def using(self, database: str) -> AsyncEnqueueOnCommit:
+        """The same, for another database."""
+        return AsyncEnqueueOnCommit(database)
+
+    @overload
+    async def __call__(self, function: Enqueuer[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None: ...
+    @overload
+    async def __call__(self, client: Client, task: Task, /, **options: Unpack[TaskOptions]) -> None: ...
+    @overload
+    async def __call__(self, django_task: DjangoTask, /, *args: Any, **kwargs: Any) -> None: ...
+    async def __call__(self, target: Any, /, *args: Any, **kwargs: Any) -> None:
+        await sync_to_async(partial(EnqueueOnCommit(self.database), target, *args, **kwargs))()
+
+
 enqueue_on_commit = EnqueueOnCommit()
+aenqueue_on_commit = AsyncEnqueueOnCommit()
 
 
 def _on_commit(alias: str, deferred: Deferred, announce: _Announce | None) -> None:
-    table, outbox = DjangoTable(alias), outbox_for(deferred.client)
-    remedy = obstacle(alias) or (None if table.exists() else migration_remedy(alias))
-    if remedy or outbox is None:
-        warn_of_no_outbox(remedy or "Use the client of an App, whose workers can relay its tasks.")
-        transaction.on_commit(partial(_send_directly, deferred, announce), alias)
-        return
-    staged = outbox.stage(deferred.task)
-    with transaction.mark_for_rollback_on_error(alias):
+    if (outbox := outbox_for(deferred.client)) is None:
+        raise UsageError("enqueue_on_commit needs the client of an App, whose workers relay its tasks.")
+    table = DjangoTable(alias)
+    try:
+        if remedy := obstacle(alias) or (None if table.exists() else migration_remedy(alias)):
+            raise UsageError(f"enqueue_on_commit has no outbox in database {alias!r}. {remedy}")
+        in_transaction = table.in_transaction
+    except SynchronousOnlyOperation:
+        raise SynchronousOnlyOperation(
+            "enqueue_on_commit uses the database. In async code, write `await aenqueue_on_commit(task, ...)`."
+        ) from None
+    staged = outbox.stage(deferred.task, table.suffix)
+    if not in_transaction:
+        staged = staged._replace(row=staged.row._replace(committed_at=time.time()))
+    # If the insert fails, this makes the user's transaction roll back.
+    with transaction.atomic(alias, savepoint=False) if in_transaction else nullcontext():
         table.insert([staged.row])
     batch = _batches.setdefault((id(table.connection), id(outbox)), _Batch(outbox, table))
     batch.rows.append(staged.row)
     transaction.on_commit(partial(batch.send, staged, announce), alias)
-
-
-def _send_directly(deferred: Deferred, announce: _Announce | None) -> None:
-    with after_the_commit():
-        handle = deferred.client.enqueue(deferred.task, if_duplicate="return")
-    if announce:
-        announce(handle)
 
 
 @dataclass

@@ -9,17 +9,19 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.mysql import LONGBLOB
 
 from soloq.app.app import App
 from soloq.client.client import Client
+from soloq.contrib.deferred import add_relay
 from soloq.errors import UsageError
-from soloq.features.outbox.outbox import Outbox
-from soloq.features.outbox.table import DIALECTS, TABLE_NAME, Table, TableCheck
+from soloq.features.outbox.declaration import Outbox
+from soloq.features.outbox.table import DIALECTS, TABLE_NAME, Table
 from soloq.model import validation
 
 T = TypeVar("T")
 
-# The app keeps them alive, through its services.
+# Their outboxes keep them alive, for as long as the app lives.
 _databases: WeakKeyDictionary[Client, list[ref[OutboxDatabase]]] = WeakKeyDictionary()
 
 
@@ -30,7 +32,7 @@ def add_outbox(app: App, engine: Any, metadata: sa.MetaData, *, name: str = "def
 
     Args:
         app: The app whose tasks `enqueue_on_commit` will write to the table.
-        engine: An Engine or an AsyncEngine for the database. Workers relay through it.
+        engine: An Engine or an AsyncEngine for the database's primary. Workers relay through it.
         metadata: Your schema, such as `Base.metadata`, so that `create_all` and Alembic create the table.
         name: Tells this app's rows from another's. Apps that share a table but not a Redis need a name each.
     """
@@ -43,8 +45,10 @@ def add_outbox(app: App, engine: Any, metadata: sa.MetaData, *, name: str = "def
     if sync_engine.dialect.name not in DIALECTS:
         raise UsageError(f"the outbox works on {', '.join(DIALECTS)}, not on {sync_engine.dialect.name}")
     table = _define_table(metadata)
-    if not any(each.engine is sync_engine for each in databases_of(app.client)):
-        database = OutboxDatabase(app, sync_engine, table, validation.name("an outbox's name", name))
+    name, known = validation.name("an outbox's name", name), databases_of(app.client)
+    if not any(each.engine is sync_engine for each in known):
+        database = OutboxDatabase(app.client, sync_engine, table, name, is_first=not known)
+        add_relay(app, database.outbox)
         _databases.setdefault(app.client, []).append(ref(database))
     return table
 
@@ -66,48 +70,70 @@ def _define_table(metadata: sa.MetaData) -> sa.Table:
         sa.Column("queue", sa.Text(), nullable=False),
         sa.Column("task_type", sa.Text(), nullable=False),
         sa.Column("order_key", sa.String(32), index=True),
-        sa.Column("entry", sa.LargeBinary(2**32 - 1), nullable=False),
+        sa.Column("entry", sa.LargeBinary().with_variant(LONGBLOB(), "mysql", "mariadb"), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("committed_at", sa.Double()),
         sa.Column("sent", sa.Boolean(), nullable=False),
         sa.Column("failures", sa.Integer(), nullable=False),
         sa.Column("retry_at", sa.Double(), nullable=False),
         sa.Column("error", sa.Text(), nullable=False),
+        mysql_charset="utf8mb4",
+        mariadb_charset="utf8mb4",
     )
+
+
+def _schema_of(table: sa.Table, bind: sa.Engine | sa.Connection) -> str | None:
+    translated = bind.get_execution_options().get("schema_translate_map") or {}
+    return translated.get(table.schema, table.schema)
+
+
+def _in_drivers_style(sql: str, paramstyle: str) -> str:
+    if paramstyle in ("format", "pyformat"):
+        return sql
+    *parts, last = sql.split("%s")
+    marks = (f"${n}" if paramstyle == "numeric_dollar" else "?" for n in range(1, len(parts) + 1))
+    return "".join(part + mark for part, mark in zip(parts, marks, strict=True)) + last
 
 
 class BoundTable(Table):
     """On a connection it joins that connection's transaction. On an engine each statement has its own."""
 
-    def __init__(self, table: sa.Table, bind: sa.Engine | sa.Connection) -> None:
-        self._bind = bind
-        self._table = table
-        translated = bind.get_execution_options().get("schema_translate_map") or {}
-        self._schema = translated.get(table.schema, table.schema)
+    def __init__(self, database: OutboxDatabase, bind: sa.Engine | sa.Connection) -> None:
+        # Not the schema of `bind`, which may be a tenant's that no relay reads.
         quote = bind.dialect.identifier_preparer.quote
-        self.name = ".".join(quote(part) for part in (self._schema, table.name) if part)
+        name = ".".join(quote(part) for part in (database.schema, TABLE_NAME) if part)
+        super().__init__(name, bind.dialect.name, is_primary=database.is_first)
+        self._database = database
+        self._bind = bind
 
     @property
     def in_transaction(self) -> bool:
         return isinstance(self._bind, sa.Connection) and self._bind.in_transaction()
 
     def exists(self) -> bool:
-        return self._call(lambda connection: sa.inspect(connection).has_table(self._table.name, self._schema))
+        if not (database := self._database).has_table:
+            database.has_table = self._call(
+                lambda each: sa.inspect(each).has_table(TABLE_NAME, database.schema)
+            )
+        return database.has_table
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Sequence[Any]]:
-        named = {f"p{index}": value for index, value in enumerate(params)}
-        statement = sa.text(sql % tuple(f":{name}" for name in named))
-
         def run(connection: sa.Connection) -> Sequence[Sequence[Any]]:
-            result = connection.execute(statement, named)
+            # With text(), each size of batch would be compiled, and take a place in the app's own cache.
+            statement = _in_drivers_style(sql, connection.dialect.paramstyle)
+            result = connection.exec_driver_sql(statement, tuple(params))
             return result.all() if result.returns_rows else ()
 
         return self._call(run)
 
     def _call(self, work: Callable[[sa.Connection], T]) -> T:
         if isinstance(self._bind, sa.Engine):
-            with self._bind.begin() as connection:
-                return work(connection)
+            with self._bind.connect() as connection:
+                if connection.dialect.driver in ("psycopg", "psycopg2"):
+                    # It saves two round trips. For other drivers it costs more, or upsets PgBouncer.
+                    connection.execution_options(isolation_level="AUTOCOMMIT")
+                with connection.begin():
+                    return work(connection)
         with nullcontext() if self.in_transaction else self._bind.begin():
             return work(self._bind)
 
@@ -115,8 +141,8 @@ class BoundTable(Table):
 class _TableOnOwnLoop(BoundTable):
     """For a plain thread that uses an async engine."""
 
-    def __init__(self, table: sa.Table, engine: Any, runner: asyncio.Runner) -> None:
-        super().__init__(table, engine.sync_engine)
+    def __init__(self, database: OutboxDatabase, engine: Any, runner: asyncio.Runner) -> None:
+        super().__init__(database, engine.sync_engine)
         self._engine = engine
         self._runner = runner
 
@@ -131,12 +157,23 @@ class _TableOnOwnLoop(BoundTable):
 class OutboxDatabase:
     """One call of `add_outbox`."""
 
-    def __init__(self, app: App, engine: sa.Engine, table: sa.Table, name: str) -> None:
+    def __init__(
+        self, client: Client, engine: sa.Engine, table: sa.Table, name: str, *, is_first: bool
+    ) -> None:
         self.engine = engine
         self.table = table
+        self.insert = table.insert()
+        self.is_first = is_first
+        self.schema = _schema_of(table, engine)
         self.name = engine.url.set(query={}).render_as_string(hide_password=True)
-        self.outbox = Outbox(app, lambda: name, lambda: [self])
-        self._check = TableCheck()
+        if self.schema != table.schema:
+            self.name += f" ({self.schema})"
+        self.outbox = Outbox(client, lambda: name, lambda: [self])
+        self.has_table = False
+        """Once it has been seen, it is not looked for again."""
+
+    def shares_schema_with(self, bind: sa.Engine | sa.Connection) -> bool:
+        return self.schema == _schema_of(self.table, bind)
 
     def is_behind(self, bind: sa.Engine | sa.Connection) -> bool:
         """Also true of another engine for the same database, such as a sync one beside an async one."""
@@ -146,26 +183,19 @@ class OutboxDatabase:
         first, second = ((e.dialect.name, e.url.host, e.url.port, e.url.database) for e in (ours, theirs))
         return first == second and first[3] not in (None, "", ":memory:")
 
-    def has_table(self, table: BoundTable) -> bool:
-        if self._check.should_ask():
-            self._check.answer(table.exists())
-        return self._check.exists
-
     @contextmanager
     def open(self) -> Iterator[Table | None]:
         # A StaticPool has one connection, on which a relay would commit another thread's transaction.
-        if isinstance(self.engine.pool, sa.StaticPool) or not (
-            self._check.exists or self._check.should_ask()
-        ):
+        if isinstance(self.engine.pool, sa.StaticPool):
             yield None
             return
         with self._private_table() as table:
-            yield table if self.has_table(table) else None
+            yield table if table.exists() else None
 
     @contextmanager
     def _private_table(self) -> Iterator[BoundTable]:
         if not self.engine.dialect.is_async:
-            yield BoundTable(self.table, self.engine)
+            yield BoundTable(self, self.engine)
             return
         from sqlalchemy.ext.asyncio import create_async_engine
 
@@ -176,6 +206,6 @@ class OutboxDatabase:
         )
         with asyncio.Runner() as runner:
             try:
-                yield _TableOnOwnLoop(self.table, engine, runner)
+                yield _TableOnOwnLoop(self, engine, runner)
             finally:
                 runner.run(engine.dispose())

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,11 +14,11 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.orm import Session, SessionTransaction
-from sqlalchemy.util import await_only
 
 from soloq.app.function import Enqueuer
 from soloq.client.client import Client
-from soloq.contrib.deferred import Deferred, after_the_commit, by_client, defer, warn_of_no_outbox
+from soloq.contrib.deferred import defer
+from soloq.contrib.sqlalchemy.internals import await_in_session
 from soloq.contrib.sqlalchemy.outbox import BoundTable, OutboxDatabase, databases_of
 from soloq.errors import UsageError
 from soloq.features.outbox.table import NewRow
@@ -47,8 +47,8 @@ def enqueue_on_commit(
 def enqueue_on_commit(session: AnySession, target: Any, /, *args: Any, **kwargs: Any) -> None:
     """Enqueue exactly once if the session commits, and never if it or the present savepoint rolls back.
 
-    The task is saved in the table of `add_outbox`, in the session's transaction. Bad arguments raise now.
-    A duplicate is dropped without an error.
+    The task is saved in the table of `add_outbox`, in the session's transaction. Bad arguments raise now,
+    and a missing table makes the commit raise. A duplicate is dropped without an error.
 
     Args:
         session: A Session or an AsyncSession, scoped or not.
@@ -59,20 +59,9 @@ def enqueue_on_commit(session: AnySession, target: Any, /, *args: Any, **kwargs:
     transaction = _innermost(session) or session.begin()
     batch = _batch_of(transaction)
     place = _place_for(session, batch, deferred.client)
-    row = place[0].outbox.stage(deferred.task).row if place else None
-    batch.waiting.append(_Waiting(deferred, place, row))
-    # Inside an after_commit listener it is too late to listen for the commit, and nothing public tells of it.
-    if not transaction.is_active and transaction._state.name == "COMMITTED":
-        batch.committed = True
-    elif transaction.is_active:
+    batch.waiting.append((place, place[0].outbox.stage(deferred.task).row))
+    if transaction.is_active:
         _write_if_committing(session, transaction)
-
-
-@dataclass
-class _Waiting:
-    deferred: Deferred
-    place: _Place | None
-    row: NewRow | None
 
 
 @dataclass
@@ -81,9 +70,8 @@ class _Batch:
 
     engines: list[Engine]
     """Those that the whole transaction has used so far."""
-    waiting: list[_Waiting] = field(default_factory=list)
+    waiting: list[tuple[_Place, NewRow]] = field(default_factory=list)
     written: dict[_Place, list[NewRow]] = field(default_factory=lambda: defaultdict(list))
-    without_outbox: list[Deferred] = field(default_factory=list)
     commits_begun: int = 0
     """Its own commit, and those of the transactions around it that began while it was open."""
     committed: bool = False
@@ -114,19 +102,20 @@ def _batch_of(transaction: SessionTransaction) -> _Batch:
     return _batches[transaction]
 
 
-def _place_for(session: Session, batch: _Batch, client: Client) -> _Place | None:
+def _place_for(session: Session, batch: _Batch, client: Client) -> _Place:
     """The session's own database. If it has several, the first with an outbox that the transaction used."""
     databases = databases_of(client)
     binds: list[Engine | Connection] = [*batch.engines, *(each.engine for each in databases)]
     for database in databases[:1]:
         with suppress(UnboundExecutionError):
-            binds = [session.get_bind(clause=database.table.insert())]
+            binds = [session.get_bind(clause=database.insert)]
     for bind in binds:
-        for database in databases:
-            if database.is_behind(bind):
-                return database, bind
-    warn_of_no_outbox("Call add_outbox(app, engine, Base.metadata) with the session's engine.")
-    return None
+        if found := [database for database in databases if database.is_behind(bind)]:
+            return next((each for each in found if each.shares_schema_with(bind)), found[0]), bind
+    raise UsageError(
+        "the task's app has no outbox in the session's database. Call add_outbox(app, engine, Base.metadata) "
+        "with the session's engine, and create its table. For a raw Task, pass that app's app.client."
+    )
 
 
 def _write_if_committing(session: Session, transaction: SessionTransaction) -> None:
@@ -135,28 +124,21 @@ def _write_if_committing(session: Session, transaction: SessionTransaction) -> N
         _write(batch, lambda bind: session.connection(bind_arguments={"bind": bind}))
 
 
-def _write(batch: _Batch, connect: Any) -> None:
-    waiting, batch.waiting = batch.waiting, []
-    by_place: dict[_Place | None, list[_Waiting]] = defaultdict(list)
-    for each in waiting:
-        by_place[each.place].append(each)
-    try:
-        for place, tasks in list(by_place.items()):
-            table = BoundTable(place[0].table, connect(place[1])) if place else None
-            if place and table and place[0].has_table(table):
-                rows = [each.row._replace(committed_at=time.time()) for each in tasks if each.row]
-                table.insert(rows)
-                batch.written[place] += rows
-            else:
-                if place:
-                    warn_of_no_outbox(
-                        f"Create the table {place[0].table.fullname}, with Alembic or create_all."
-                    )
-                batch.without_outbox += [each.deferred for each in tasks]
-            del by_place[place]
-    finally:
-        # If the caller tries the commit again, these must not be missing from it.
-        batch.waiting[:0] = [each for tasks in by_place.values() for each in tasks]
+def _write(batch: _Batch, connect: Callable[[Engine | Connection], Engine | Connection]) -> None:
+    by_place: dict[_Place, list[NewRow]] = defaultdict(list)
+    for place, row in batch.waiting:
+        by_place[place].append(row._replace(committed_at=time.time()))
+    for (database, bind), rows in by_place.items():
+        table = BoundTable(database, connect(bind))
+        if not table.exists():
+            raise UsageError(
+                f"enqueue_on_commit needs the table {table.name}, which {database.name} lacks. Create it: "
+                "generate and run an Alembic migration, or call Base.metadata.create_all(engine)."
+            )
+        table.insert(rows)
+        batch.written[database, bind] += rows
+        # If a later place fails and the caller tries the commit again, only the rest is written.
+        batch.waiting = [each for each in batch.waiting if each[0] != (database, bind)]
 
 
 # These listen on every session, since a task may be enqueued from a listener, when it is too late to add one.
@@ -179,8 +161,8 @@ def _before_commit(session: Session) -> None:
 
 @event.listens_for(Session, "after_commit")
 def _on_commit(session: Session) -> None:
-    if (transaction := _innermost(session)) and (batch := _batches.get(transaction)):
-        batch.committed = True
+    if transaction := _innermost(session):
+        _batch_of(transaction).committed = True
 
 
 # Sending waits for this event, since the session is usable again by then, whatever Redis does.
@@ -203,20 +185,8 @@ def _send(session: Session, batch: _Batch) -> None:
     for (database, bind), rows in batch.written.items():
         store = database.outbox.client.store
         run = partial(_run_on_loop, store) if bind.dialect.is_async else store.run
-        database.outbox.send_committed(BoundTable(database.table, bind), rows, run)
-    with after_the_commit():
-        for client, tasks in by_client(batch.without_outbox):
-            if _is_async(session):
-                await_only(client.aenqueue_many(tasks))
-            else:
-                client.enqueue_many(tasks)
+        database.outbox.send_committed(BoundTable(database, bind), rows, run)
 
 
 def _run_on_loop(store: Store, operation: Operation[Any]) -> Any:
-    return await_only(store.arun(operation))
-
-
-def _is_async(session: Session) -> bool:
-    """Whether an AsyncSession drives it. ORM events and `run_sync` hand out only the inner session."""
-    async_half = sys.modules.get("sqlalchemy.ext.asyncio")
-    return async_half is not None and async_half.async_session(session) is not None
+    return await_in_session(store.arun(operation))

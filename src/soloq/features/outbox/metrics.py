@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from soloq.app.app import App
-from soloq.features.outbox.outbox import OutboxStatus, outbox_status
+from soloq.features.outbox.inspection import OutboxStatus, outbox_status
 
 log = logging.getLogger("soloq.metrics")
 

@@ -7,11 +7,10 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import msgspec
-
-from soloq.errors import OutcomeUnknownError, StoreError, StoreFullError, StoreUnavailableError
+from soloq.errors import OutcomeUnknownError, StoreFullError, StoreUnavailableError
 from soloq.features.outbox import store as redis
-from soloq.features.outbox.table import FAILURES_TO_SET_ASIDE, MAX_ROWS, Row, Table
+from soloq.features.outbox.table import FAILURES_TO_SET_ASIDE, MAX_ROWS, NewRow, Row, Table, chunks
+from soloq.model import validation
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.enqueue import EnqueueConflict
 from soloq.store.operations.fail_fast import fail_fast
@@ -25,11 +24,14 @@ Run: TypeAlias = Callable[[Operation[Any]], Any]
 _BATCH_BYTES = 256 * 1024
 _LONGEST_BACKOFF = 60
 _MOST_READS = 3
+# A commit sends at most this many rows that others left. The rest, and its own behind them, is for a relay.
+_MOST_EARLIER_ROWS = 2 * MAX_ROWS
 
 
 class _Loaded(NamedTuple):
     row: Row
-    entry: redis.Entry
+    params: dict[str, Any]
+    message: bytes
 
 
 class Sender:
@@ -48,26 +50,48 @@ class Sender:
         self._held_keys: set[str] = set()
         """Keys whose later rows wait behind one that failed."""
         self.outcomes: dict[str, EnqueueConflict | None] = {}
-        """By token, for the rows that are now in Redis."""
+        """By token, for the rows that are now in Redis. The caller marks them as sent."""
 
-    def send(self, rows: Sequence[Sequence[Any]]) -> None:
-        """Takes up to MAX_ROWS pairs of token and order key. Those that are gone or sent are skipped."""
-        tokens, keys = [token for token, _ in rows], {key for _, key in rows if key}
+    def send_own(self, rows: Sequence[NewRow]) -> None:
+        """For the producer, after its commit. A row with no commit time may have been rolled back."""
+        if (since := rows[0].committed_at) and not any(row.order_key for row in rows):
+            # Nobody could send them before the commit, so there is no need to read them back.
+            known = [Row(row.token, None, row.committed_at, 0, row.entry) for row in rows]
+            if self._send_rows(known, read_at=since):
+                return
+        seen: set[str] = set()
+        for chunk in chunks(rows):
+            keys = {row.order_key for row in chunk if row.order_key} - seen
+            seen |= keys
+            if not self.send([row.token for row in chunk], keys, len(rows) + _MOST_EARLIER_ROWS):
+                return
+
+    def send(self, tokens: Sequence[str], keys: Collection[str] = (), limit: int = MAX_ROWS + 1) -> bool:
+        """Send up to MAX_ROWS rows, and all of these keys. Returns False if `limit` left some out."""
+        if not (tokens := [token for token in tokens if token not in self.outcomes]):
+            return True
         for _ in range(_MOST_READS):
-            self._read_at = redis.redis_time(self._store)
-            unsent = self._table.unsent(tokens, keys, time.time())
-            try:
-                for batch in self._batches(unsent):
-                    self._send_or_isolate(batch)
-            except redis.StaleReadError:
-                continue
-            return
+            now = time.time()
+            if self._send_rows(rows := self._table.unsent(tokens, keys, now, limit), read_at=now):
+                return len(rows) < limit
         raise StoreUnavailableError("outbox rows keep expiring on their way to Redis. Check both clocks.")
 
-    def remove(self, tokens: Collection[str]) -> None:
-        """Finish with rows that are marked as sent."""
-        self._run(fail_fast(self._store, redis.expire_markers(self._store, self._queue, list(tokens))))
-        self._table.delete(tokens)
+    def remove(self, tokens: Sequence[str]) -> None:
+        """Finish with rows that Redis has."""
+        for chunk in chunks(tokens):
+            self._table.mark_sent(chunk, durably=True)
+            self._run(fail_fast(self._store, redis.expire_markers(self._store, self._queue, chunk)))
+            self._table.delete(chunk)
+
+    def _send_rows(self, rows: Sequence[Row], read_at: float) -> bool:
+        """Returns False if they must be read again."""
+        self._read_at = read_at
+        try:
+            for batch in self._batches([row for row in rows if row.token not in self.outcomes]):
+                self._send_or_isolate(batch)
+        except redis.StaleReadError:
+            return False
+        return True
 
     def _batches(self, rows: Sequence[Row]) -> Iterator[list[_Loaded]]:
         batch: list[_Loaded] = []
@@ -76,15 +100,16 @@ class Sender:
             if (data := self._table.entry(row.token) if row.entry is None else row.entry) is None:
                 continue
             try:
+                validation.queue_name(self._queue, stored=True)
                 entry = redis.decode_entry(data)
-            except (msgspec.DecodeError, TypeError, UnicodeDecodeError) as error:
-                failures = max(row.failures + 1, FAILURES_TO_SET_ASIDE)
-                self._failed(row, failures, f"the entry cannot be read: {error}")
+                params = entry.params_after(time.time() - row.committed_at if row.committed_at else 0)
+            except Exception as error:
+                self._failed(row, f"the row cannot be read: {error}", for_good=True)
                 continue
             if batch and (size + len(data) > _BATCH_BYTES or len(batch) == MAX_ROWS):
                 yield batch
                 batch, size = [], 0
-            batch.append(_Loaded(row, entry))
+            batch.append(_Loaded(row, params, entry.message))
             size += len(data)
         yield batch
 
@@ -92,38 +117,39 @@ class Sender:
         if not (batch := [each for each in batch if each.row.order_key not in self._held_keys]):
             return
         try:
-            conflicts = self._run(self._request(batch))
-        except (StoreUnavailableError, OutcomeUnknownError):
+            conflicts = self._call(batch)
+        except redis.StaleReadError:
             raise
-        except StoreError as error:
+        except Exception as error:
+            is_silence = isinstance(error, StoreUnavailableError | OutcomeUnknownError)
+            # Redis hangs up on a request that is too large for it. A large row is alone in its batch.
+            if is_silence and (size := len(batch[0].message)) <= _BATCH_BYTES:
+                raise
             # If Redis also refuses a call with no rows, no row is to blame, and this raises.
-            self._run(self._request([]))
+            self._call([])
             if len(batch) > 1:
                 self._send_or_isolate(batch[: len(batch) // 2])
                 self._send_or_isolate(batch[len(batch) // 2 :])
+            elif is_silence:
+                reason = f"Redis answers other calls, but not this one of {size:,} bytes"
+                self._failed(batch[0].row, f"{reason}. Check its proto-max-bulk-len. {error}")
             else:
                 # A task that is too large for the free memory keeps its place until there is room.
-                row = batch[0].row
-                self._failed(row, 1 if isinstance(error, StoreFullError) else row.failures + 1, str(error))
+                self._failed(batch[0].row, str(error), keeps_place=isinstance(error, StoreFullError))
             return
-        tokens = [each.row.token for each in batch]
-        self.outcomes.update(zip(tokens, conflicts, strict=True))
-        self._table.mark_sent(tokens)
+        self.outcomes.update(zip([each.row.token for each in batch], conflicts, strict=True))
 
-    def _request(self, batch: Sequence[_Loaded]) -> Operation[list[EnqueueConflict | None]]:
-        now = time.time()
-        rows = [(row.token, entry.params_after(now - (row.committed_at or now))) for row, entry in batch]
-        messages = [entry.message for _, entry in batch]
+    def _call(self, batch: Sequence[_Loaded]) -> Any:
+        rows, messages = [(each.row.token, each.params) for each in batch], [each.message for each in batch]
         request = redis.send(self._store, self._queue, rows, messages, self._read_at)
-        # A large task may need all of redis_timeout to arrive.
-        return request if sum(map(len, messages)) > _BATCH_BYTES else fail_fast(self._store, request)
+        return self._run(fail_fast(self._store, request))
 
-    def _failed(self, row: Row, failures: int, reason: str) -> None:
-        retry_at = time.time() + min(2 ** min(failures, 10), _LONGEST_BACKOFF)
+    def _failed(self, row: Row, reason: str, *, for_good: bool = False, keeps_place: bool = False) -> None:
+        failures = row.failures + 1 if isinstance(row.failures, int) and not keeps_place else 1
+        failures = min(max(failures, FAILURES_TO_SET_ASIDE if for_good else 1), 10**9)
         if row.order_key and failures < FAILURES_TO_SET_ASIDE:
             self._held_keys.add(row.order_key)
-            # Otherwise the rows behind it would fill every read of the relay.
-            self._table.postpone(row.order_key, retry_at)
+        retry_at = time.time() + min(2 ** min(failures, 10), _LONGEST_BACKOFF)
         self._table.mark_failed(row.token, failures, reason, retry_at)
         log.error(
             "outbox row %s for queue %r was not sent. It stays in table %s and will be tried again: %s",

@@ -13,6 +13,7 @@ from soloq.info import Outcome
 from soloq.model.task import Task
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.enqueue import (
+    AdmitParams,
     EnqueueConflict,
     admit_params_of,
     list_queue,
@@ -23,7 +24,7 @@ from soloq.store.operations.memory import explain_full, require_room
 from soloq.store.script import Script
 from soloq.store.store import Store
 
-_SEND = Script("outbox/send", replicated=True)
+_SEND = Script("outbox/send", replicated=True, adds_tasks=True)
 
 # A sender's clock may be off by one period and its rows one period old. The third is a margin.
 READ_VALID_MS = 60_000
@@ -52,16 +53,19 @@ class Entry(msgspec.Struct, array_like=True):
 
 
 encode_entry = msgspec.msgpack.Encoder().encode
-decode_entry = msgspec.msgpack.Decoder(Entry).decode
+_decode = msgspec.msgpack.Decoder(Entry).decode
+
+
+def decode_entry(data: bytes) -> Entry:
+    """Raises if it is corrupt. A script that met a bad field could leave half a task behind."""
+    entry = _decode(data)
+    if not msgspec.convert(entry.params, AdmitParams).id or not entry.message:
+        raise ValueError("it has no task id, or no message")
+    return entry
 
 
 class StaleReadError(Exception):
     """By Redis's clock the rows were read too long ago. Read them again."""
-
-
-def redis_time(store: Store) -> float:
-    """This process's estimate of it, in milliseconds."""
-    return time.time() * 1000 + store.session.skew_ms
 
 
 def _marker(store: Store, queue: str, token: str) -> str:
@@ -81,12 +85,13 @@ def send(
     messages: Sequence[bytes],
     read_at: float,
 ) -> Operation[list[EnqueueConflict | None]]:
-    """Admit each (token, params) that has no marker. `read_at` is a `redis_time` from before the SELECT."""
+    """Admit each (token, params) that has no marker. `read_at` is a time at which they were unsent."""
     try:
         yield from require_room(store, queue, messages)
-        # This write comes first, so that a full Redis refuses the send.
-        yield from list_queue(store, queue)
-        reply = yield from store.call(_SEND, store.queue_key(queue), (rows, read_at, READ_VALID_MS), messages)
+        if store.link.topology.sharded:
+            yield from list_queue(store, queue)
+        request = rows, read_at * 1000 + store.session.skew_ms, READ_VALID_MS
+        reply = yield from store.call(_SEND, store.queue_key(queue), request, messages)
     except StoreFullError:
         raise (yield from explain_full(store, queue)) from None
     if isinstance(reply, int):
@@ -96,7 +101,7 @@ def send(
 
 
 def expire_markers(store: Store, queue: str, tokens: Sequence[str]) -> Operation[None]:
-    """Let markers expire. Call it only once the database has committed that their rows are sent."""
+    """Let markers expire. Call it only once their rows are durably marked as sent."""
     yield from store.scatter([("PEXPIRE", _marker(store, queue, token), MARKER_KEEP_MS) for token in tokens])
 
 

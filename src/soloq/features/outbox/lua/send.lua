@@ -9,6 +9,7 @@ local rows, read_at, valid_for = unpack(request, 1, 3)
 local real_now = now - clock_offset_us / 1000
 if math.abs(real_now - read_at) > valid_for then return math.floor(real_now) end
 
+respect_maxmemory()
 local outcomes = {}
 for index, row in ipairs(rows) do
   local marker = Q .. 'outbox_marker:' .. row[1]
