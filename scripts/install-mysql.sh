@@ -1,10 +1,12 @@
 #!/bin/sh
+# Usage: install-mysql.sh [mysql|mariadb]
 # Make sure that the long tests can find MySQL and MariaDB. They start servers of their own.
 set -eu
 cd "$(dirname "$0")/.."
 
 # Debian has no MySQL, and conda-forge no MariaDB server.
-sh scripts/conda-create.sh "$PWD/.tools/mysql" mysql-server
+[ "${1:-}" = mariadb ] || sh scripts/conda-create.sh "$PWD/.tools/mysql" mysql-server
+[ "${1:-}" = mysql ] && exit
 
 command -v mariadb-install-db >/dev/null && command -v my_print_defaults >/dev/null && exit
 if command -v apt-get >/dev/null; then
