@@ -130,6 +130,11 @@ class TaskInfo:
     ended_at: datetime | None = None
 
     @property
+    def changed_at(self) -> datetime | None:
+        """When it ended, became pending or last failed, as far as that is stored."""
+        return self.ended_at or self.pending_since or self.last_failed_at
+
+    @property
     def why_archived(self) -> str:
         """For an archived task: its error, or that it was cancelled or archived by hand, and after what."""
         how = {"cancelled": CANCELLED, "archived": "archived by hand"}.get(self.ended or "")

@@ -246,7 +246,7 @@ def test_the_cli_and_json_lines_set_the_options(soloq, inspector):
 
 
 def test_the_example_does_what_it_says(url):
-    example = Path(__file__).parents[3] / "examples" / "document_service.py"
+    example = Path(__file__).parents[2] / "examples" / "document_service.py"
     printed = subprocess.check_output(
         [sys.executable, example], env=os.environ | {"SOLOQ_URL": url}, text=True
     )

@@ -86,7 +86,7 @@ def test_a_page_of_large_tasks_is_whole_although_no_script_reads_them(inspector,
     page = inspector.tasks(Q, "archived")
     calls = redis.info("commandstats")
     assert (calls["cmdstat_evalsha"]["calls"], calls["cmdstat_hmget"]["calls"]) == (2, 20 + 10)
-    assert [(task.payload, task.traceback) for task in page] == [(payload, "there") for payload in payloads]
+    assert [(task.payload, task.traceback) for task in page] == [(each, "there") for each in payloads[::-1]]
     assert page.items == [inspector.task(Q, task.id) for task in page]
 
 

@@ -167,7 +167,7 @@ def test_keys_of_every_kind_are_found_by_their_text_or_payload(inspector, client
         ("timed", None, "A-77"),
     ]
     assert [key.type for key in inspector.search_keys("a-77", [Q], type="t*")] == ["timed"]
-    assert [key.preview for key in inspector.search_keys(long.decode())] == ["x" * 120]
+    assert [key.preview for key in inspector.search_keys(long.decode())] == [long[:1024].decode()]
 
 
 def test_shortened_ids_and_keys_are_found_on_every_shard(tmp_path):

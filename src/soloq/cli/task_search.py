@@ -1,4 +1,4 @@
-"""`soloq task list` and `soloq task errors`, and the options that choose tasks."""
+"""`soloq task list`, `find`, `errors` and `fair-keys`, and the options that choose tasks."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from soloq.cli import frame, output, task_views
+from soloq.cli import frame, output, task_views, unique
+from soloq.cli.common import Exit
 from soloq.cli.frame import inspecting
 from soloq.info import TaskState
-from soloq.model.task_filter import FILTER_FIELDS, TaskFilter
+from soloq.model.task_filter import EXACT_FIELDS, FILTER_FIELDS, TaskFilter
 from soloq.presentation import display
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ def filter_options(command: Command) -> Command:
         given = {name: options.pop(name) for name in FILTER_FIELDS}
         # A blank value stays an error: from an unset shell variable, it would widen an action to all tasks.
         trimmed = {
-            name: value and (value if name == "type" else value.strip()) for name, value in given.items()
+            name: value and (value if name in EXACT_FIELDS else value.strip())
+            for name, value in given.items()
         }
         command(where=TaskFilter(**trimmed), **options)
 
@@ -47,11 +49,13 @@ def state_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def with_state(**options: Any) -> None:
-        if options["state"] is None and not options["where"].tag:
+        if options["state"] is None and not options["where"].spans_states:
             raise click.UsageError(f"Missing option '--state' / '-s'. Choose from: {', '.join(TaskState)}.")
         command(**options)
 
-    state_option = click.option("--state", "-s", type=STATE, help="Required, unless --tag is given.")
+    state_option = click.option(
+        "--state", "-s", type=STATE, help="Required, unless --tag or --fair-key is given."
+    )
     group_option = click.option("--group", "-g", help="The group, for the state aggregating.")
     return frame.queue_option(state_option(group_option(filter_options(with_state))))
 
@@ -71,7 +75,9 @@ def print_hints(
     others = [
         info.queue for info in inspector.stats() if info.queue != queue and (not state or info.count(state))
     ]
-    others = [other for other in others if not where.tag or inspector.count(other, state, tag=where.tag)]
+    if where.spans_states:
+        tenant = TaskFilter(tag=where.tag, fair_key=where.fair_key)
+        others = [other for other in others if inspector.tasks(other, state, where=tenant, size=1).items]
     if others:
         names = display.one_line(", ".join(others))
         output.say(f"Other queues have {state or 'such'} tasks too. Name one with --queue: {names}", err=True)
@@ -92,7 +98,7 @@ def list_tasks(
     size: int,
     as_json: bool,
 ) -> None:
-    """List or search the tasks of a state, in the order in which they are served."""
+    """List or search the tasks of a state: the next to run first, or the last that were archived."""
     if not size:
         tasks = list(inspector.iter_tasks(queue, state, group=group, where=where))
         total = len(tasks)
@@ -115,6 +121,48 @@ def list_tasks(
     if size and page * size < total:
         output.say(f"There are more: --page {page + 1}, or --size 0 for all.", err=True)
     print_hints(inspector, queue, state, group, where, matched=total > 0)
+
+
+@click.command()
+@click.argument("text")
+@frame.queues_option
+@click.option(
+    "--size", type=click.IntRange(1, 10_000), default=100, show_default=True, help="The most to show."
+)
+@inspecting
+def find(inspector: Inspector, text: str, queues: tuple[str, ...], size: int, as_json: bool) -> None:
+    """Search every queue and state for TEXT, such as an id or an order's number.
+
+    It looks in ids, types, payloads, results, errors, tags, fair keys, groups, runs and uniqueness keys.
+    """
+    with output.progress_bar("Search") as progress:
+        found = inspector.search_all(text, queues or None, limit=size, progress=progress)
+    if as_json:
+        output.print_json(found)
+    else:
+        task_views.print_findings(found)
+        if found.keys:
+            click.echo()
+            unique.print_keys(found.keys, "", with_queue=True)
+        said = f"{display.found(found)} among {display.count(found.searched, 'task')}."
+        output.say(f"{said} {display.not_searched(found)}", err=True)
+    if not (found.total or found.keys):
+        click.get_current_context().exit(Exit.NOT_FOUND)
+
+
+@click.command("fair-keys")
+@frame.queue_option
+@click.option("--size", type=click.IntRange(1, 100), default=10, show_default=True, help="The most to show.")
+@inspecting
+def fair_keys(inspector: Inspector, queue: str, size: int, as_json: bool) -> None:
+    """Show whose tasks fill a queue: the fair keys with the most pending tasks."""
+    largest = inspector.fair_keys(queue, size)
+    if as_json:
+        output.print_json(largest)
+        return
+    rows = [[each.fair_key, each.pending, display.duration(each.oldest_age)] for each in largest]
+    empty = f"No pending task in queue {queue!r} has a fair key."
+    output.print_table(["fair key", "pending", "oldest wait"], rows, empty)
 
 
 @click.command()

@@ -68,10 +68,10 @@ def _status(key: KeyInfo) -> str:
     return "cooling" if key.cooling else key.state or "ended"
 
 
-def _print_keys(keys: list[KeyInfo], empty: str, *, with_queue: bool = False) -> None:
+def print_keys(keys: list[KeyInfo], empty: str, *, with_queue: bool = False) -> None:
     heads = ["queue", "key", "policy", "holder", "state", "since", "waiting", "frees", "text"]
     rows = [
-        [k.queue, k.name, k.policy, k.holder, _status(k), k.since, k.waiting, k.frees_at, k.text or k.preview]
+        [k.queue, k.name, k.policy, k.holder, _status(k), k.since, k.waiting, k.frees_at, display.key_text(k)]
         for k in keys
     ]
     first = 0 if with_queue else 1
@@ -92,12 +92,15 @@ def search(
     size: int,
     as_json: bool,
 ) -> None:
-    """Find the held, cooling and timed keys whose text contains TEXT, in every queue."""
+    """Find the held, cooling and timed keys that have TEXT in their text or payload, in every queue."""
     keys = inspector.search_keys(text and text.strip(), queues or None, type=type)
     if as_json:
         output.print_json(keys[: size or None])
         return
-    _print_keys(keys[: size or None], "No such key is held, cooling or timed.", with_queue=True)
+    print_keys(keys[: size or None], "No such key is held, cooling or timed.", with_queue=True)
+    for task in inspector.find(text) if text and text.strip() else ():
+        said = f"Task {task.id!r} in queue {task.queue!r} is {task.state}, and holds this as its task_id."
+        output.say(said, err=True)
     if 0 < size < len(keys):
         output.say(f"These are the first {size:,} of {len(keys):,}. For all: --size 0", err=True)
 
@@ -119,7 +122,7 @@ def list_keys(
     if as_json:
         output.print_json(shown)
         return
-    _print_keys(shown, f"No such key is taken in queue {queue!r}.")
+    print_keys(shown, f"No such key is taken in queue {queue!r}.")
     if size and len(shown) == size:
         output.say(f"These are the first {size:,}. For all: --size 0", err=True)
 
@@ -137,8 +140,7 @@ def inspect(inspector: Inspector, as_json: bool, **named: Any) -> None:
     output.print_fields(
         {
             "Key": key.name,
-            "Text": key.text,
-            "Payload": key.preview,
+            "Text" if key.text else "Payload": display.key_text(key, 2000),
             "Policy": key.policy + (f" ({display.duration(key.period)})" if key.period else ""),
             "Holder": key.holder,
             "State": _status(key),

@@ -1,74 +1,102 @@
-"""The screen that finds tasks by id, and uniqueness keys by their text."""
+"""The screen that searches every queue and state."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import ClassVar
 
+from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.widgets import Input, Static
 
 from soloq.dash.screen import BACK, COLOURS, LiveScreen, Table, cell
-from soloq.dash.tasks import TaskScreen
-from soloq.info import TaskInfo
+from soloq.dash.task import TaskScreen
 from soloq.inspector.inspector import Inspector
+from soloq.inspector.live_search import LiveSearch
 from soloq.presentation import display
-from soloq.snapshots import KeyInfo
+from soloq.snapshots import Findings
+from soloq.store.inspection.everywhere import EverywhereSearch
 
-_MOST_SHOWN = 200
+_MOST_SHOWN = 100
 
 
 class FindScreen(LiveScreen):
-    """It searches once for each entry, since that scans Redis."""
+    """It searches once for each entry, since that reads every task."""
 
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [BACK]
 
     def __init__(self, inspector: Inspector, pace: float) -> None:
         super().__init__(inspector, pace, "Find")
-        self._wanted = ""
+        self._search: LiveSearch[EverywhereSearch] | None = None
         self._targets: list[tuple[str, str]] = []
 
     def body(self) -> ComposeResult:
-        yield Input(placeholder="A task's id, whole or shortened, or the text of a uniqueness key", id="find")
+        placeholder = "An id, or text in a payload, error, tag, fair key, group or key"
+        yield Input(placeholder=placeholder, id="find", max_length=1000)
         yield Table()
         yield Static(id="hint")
 
     async def read(self) -> None:
-        if not self._wanted:
+        if (live := self._search) is None:
             return
-        self.say("hint", cell("Searching…"))
-        tasks = await self.inspector.find.aio(self._wanted)
-        keys = [] if tasks else await self.inspector.search_keys.aio(self._wanted)
-        self._wanted = ""
-        self._show(tasks, keys[:_MOST_SHOWN])
-        found = f"{display.count(len(tasks), 'task') if tasks else display.count(len(keys), 'key')} found"
-        self.say("hint", cell(found + f", the first {_MOST_SHOWN} shown" * (len(keys) > _MOST_SHOWN)))
+        search = await self.inspector.store.arun(live.advance())
+        found = await self.inspector.store.arun(search.findings())
+        self._show(found)
+        self.searching = not search.complete
+        rest = f" so far: searched {search.searched:,} of {search.total:,}"
+        if search.complete:
+            self._search, rest = None, f". {display.not_searched(found)}"
+        self.say("hint", Text(display.visible(display.found(found) + rest)))
 
-    def _show(self, tasks: list[TaskInfo], keys: list[KeyInfo]) -> None:
-        self._targets = [(t.queue, t.id) for t in tasks] + [(k.queue, k.holder) for k in keys]
-        rows = [(t.queue, t.type, str(t.state), t.id, display.preview(t.payload)) for t in tasks]
-        rows += [
-            (k.queue, k.type, display.key_status(k), k.holder, k.text or k.preview or k.name) for k in keys
+    def _show(self, found: Findings) -> None:
+        rows = [
+            (
+                t.queue,
+                t.type,
+                str(t.state),
+                t.id,
+                display.outcome(t),
+                display.found_in(m),
+                display.preview(t.payload),
+            )
+            for m, t in ((match, match.task) for match in found.matches)
         ]
-        names = display.distinct_names([name for row in rows for name in row[:2]], 32)
+        rows += [
+            (
+                k.queue,
+                k.type,
+                display.key_status(k),
+                k.holder,
+                "",
+                "uniqueness key",
+                display.key_text(k) or k.name,
+            )
+            for k in found.keys
+        ]
+        had_rows, self._targets = bool(self._targets), [(row[0], row[3]) for row in rows]
+        names = display.distinct_names([name for row in rows for name in row[:2]], 24)
         cells = {
-            str(place): [
+            f"{queue}\n{id}\n{place >= len(found.matches) and place}": [
                 cell(names[queue]),
                 cell(names[type], "bold"),
                 cell(state, COLOURS.get(state, "")),
-                cell(display.short_id(id), COLOURS["pending"]),
+                cell(display.short_id(id), COLOURS["pending"], 24),
+                cell(status),
+                cell(part),
                 cell(text, "dim"),
             ]
-            for place, (queue, type, state, id, text) in enumerate(rows)
+            for place, (queue, type, state, id, status, part, text) in enumerate(rows)
         }
-        titles = ["Queue", "Type", "State", *(("Id", "Payload") if tasks else ("Holder", "Key"))]
+        titles = ["Queue", "Type", "State", "Id", "Status", "Found in", "Payload or key"]
         self.query_one(Table).show(list(map(cell, titles)), cells)
-        if rows:
+        if rows and not had_rows:
             self.query_one(Table).focus()
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
-        self._wanted = event.value.strip()
+        start = partial(EverywhereSearch, self.inspector.store, event.value, None, _MOST_SHOWN)
+        self._search, self._targets = LiveSearch(start) if event.value.strip() else None, []
         self.reload()
 
     def on_data_table_row_selected(self, event: Table.RowSelected) -> None:

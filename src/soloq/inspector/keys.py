@@ -78,7 +78,7 @@ class KeyMethods(Scoped):
         Args:
             queue: The queue's name.
             kind: "held" (by a task, under a policy), "followed" (held, with tasks waiting behind), "cooling"
-                or "timed". The last two scan Redis, so a page may be empty before the end.
+                or "timed". The last two have no index, so a page scans Redis until it is full.
             type: Only this task type, or a prefix as in "image:*".
             size: About how many keys to return.
             cursor: The previous page's `next_cursor`.

@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import inf
 from time import monotonic
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from soloq.store.connection.operation import Operation
-from soloq.store.inspection.key_search import KeySearch
-from soloq.store.inspection.search import TaskSearch
 
-Search = TypeVar("Search", TaskSearch, KeySearch)
+
+class Batched(Protocol):
+    complete: bool
+
+    def next_batch(self) -> Operation[None]: ...
+
+
+Search = TypeVar("Search", bound=Batched)
 
 MATCHES_KEPT = 10_000
 """A screen counts all matches, and pages through this many."""

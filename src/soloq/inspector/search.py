@@ -9,10 +9,12 @@ from soloq.info import TaskInfo, TaskState
 from soloq.inspector import checks
 from soloq.inspector.operation import operation
 from soloq.inspector.scoped import Scoped
+from soloq.model import validation
 from soloq.model.task_filter import TaskFilter
-from soloq.snapshots import ErrorGroup, KeyInfo, OnProgress, Page
+from soloq.snapshots import ErrorGroup, FairKeyInfo, Findings, KeyInfo, OnProgress, Page
 from soloq.store.connection.operation import Operation
-from soloq.store.inspection import listing
+from soloq.store.inspection import listing, tenants
+from soloq.store.inspection.everywhere import EverywhereSearch
 from soloq.store.inspection.key_search import KeySearch
 from soloq.store.inspection.search import TaskSearch
 
@@ -22,6 +24,31 @@ FAILED_STATES = ("retry", "archived")
 
 class SearchMethods(Scoped):
     """Searches work in small batches, so that Redis can serve other clients meanwhile."""
+
+    @operation
+    def search_all(
+        self,
+        text: str,
+        names: Iterable[str] | None = None,
+        *,
+        limit: int = 100,
+        progress: OnProgress | None = None,
+    ) -> Operation[Findings]:
+        """Find a text in every queue and state, in any letter case. It reads every task once.
+
+        It looks in ids, types, payloads, results, errors, tags, fair keys, groups, the steps of runs, and
+        uniqueness keys.
+
+        Args:
+            text: Such as an order's number, or an id as it was pasted: in quotes, capitals or shortened.
+            names: The queues to search. By default, all.
+            limit: The most tasks, and the most keys, to return. Exact matches come first.
+            progress: Called after each batch with the number of tasks checked, and the total.
+        """
+        limit = validation.count("limit", limit, least=1, most=checks.LARGEST_PAGE)
+        chosen = None if names is None else (yield from self._chosen(names))
+        search = EverywhereSearch(self.store, checks.name("text", text), chosen, limit)
+        return (yield from search.finish(progress))
 
     @operation
     def search(
@@ -39,7 +66,7 @@ class SearchMethods(Scoped):
 
         Args:
             queue: The queue's name.
-            state: The tasks' state. If the filter has a tag, None means any state.
+            state: The tasks' state. If the filter has a tag or a fair key, None means any state.
             where: The filter. If it has a tag, only the tasks with that tag are read.
             group: Only the aggregating tasks of this group.
             page: The page's number, from 1.
@@ -52,7 +79,7 @@ class SearchMethods(Scoped):
         search = TaskSearch(
             self.store, (yield from self._known(queue)), state, group, where, keep=start + size
         )
-        yield from _finish(search, progress)
+        yield from search.finish(progress)
         return (yield from search.page(start, size))
 
     @operation
@@ -66,7 +93,9 @@ class SearchMethods(Scoped):
         tag: str | None = None,
         progress: OnProgress | None = None,
     ) -> Operation[int]:
-        """Count the tasks in a state, or those that match. Without a filter, it reads no task.
+        """Count the tasks in a state, or those that match.
+
+        Without a filter it reads no task, and with only a tag or a fair key it does not read a backlog.
 
         The arguments are as for `search`. `tag=` is short for a filter with that tag, and needs no state.
         """
@@ -75,9 +104,20 @@ class SearchMethods(Scoped):
         queue = yield from self._known(queue)
         if not where:
             return sum((yield from listing.sizes(self.store, queue, state, group)).values())
-        search = TaskSearch(self.store, queue, state, group, where)
-        yield from _finish(search, progress)
-        return search.count
+        return (yield from TaskSearch(self.store, queue, state, group, where).finish(progress)).count
+
+    @operation
+    def fair_keys(self, queue: str, limit: int = 10) -> Operation[list[FairKeyInfo]]:
+        """The fair keys with the most pending tasks, and their longest waits. It does not read each task.
+
+        Among over 500 keys, one that has less than a 500th of the tasks may be missed.
+
+        Args:
+            queue: The queue's name.
+            limit: How many keys to return, up to 100.
+        """
+        limit = validation.count("limit", limit, least=1, most=100)
+        return (yield from tenants.largest(self.store, (yield from self._known(queue)), limit))
 
     @operation
     def error_groups(
@@ -102,8 +142,7 @@ class SearchMethods(Scoped):
                 f"{state} tasks are not grouped by error. Choose from: {', '.join(FAILED_STATES)}."
             )
         search = TaskSearch(self.store, (yield from self._known(queue)), state, None, where, by_error=True)
-        yield from _finish(search, progress)
-        return search.error_groups
+        return (yield from search.finish(progress)).error_groups
 
     @operation
     def search_keys(
@@ -112,7 +151,7 @@ class SearchMethods(Scoped):
         """Find uniqueness keys that are held, cooling or under a timed lock.
 
         Args:
-            text: Text that the key contains, in any letter case. By default, all keys match.
+            text: Text in the key or in its holder's payload, in any letter case. By default, all keys match.
             names: The queues to search. By default, all.
             type: Only this task type, or a prefix as in "image:*".
         """
@@ -121,10 +160,3 @@ class SearchMethods(Scoped):
         while not search.complete:
             yield from search.next_batch()
         return search.keys
-
-
-def _finish(search: TaskSearch, progress: OnProgress | None) -> Operation[None]:
-    while not search.complete:
-        yield from search.next_batch()
-        if progress:
-            progress(search.searched, search.total)

@@ -8,9 +8,11 @@ from typing import Any, Self
 
 from soloq.errors import UsageError
 from soloq.info import WaitReason
-from soloq.model import validation
+from soloq.model import tenancy, validation
 
 _LONGEST_VALUE = 10_000
+EXACT_FIELDS = ("type", "fair_key")
+"""The fields whose outer spaces count."""
 
 
 def _condition(phrase: str, help: str) -> Any:
@@ -26,7 +28,8 @@ class TaskFilter:
     Args:
         type: The exact type, or a prefix as in "image:*".
         tag: One of the task's tags. Tags have an index, so only the tasks with this tag are read.
-        text: Text in the payload or in the last error, in any letter case.
+        fair_key: The exact fair key.
+        text: Text in the payload or in the last error, in any letter case. Secrets are left out.
         error: Text in the last error, in any letter case.
         error_like: An error that the last error equals, apart from numbers, ids and email addresses.
         waits_for: A `WaitReason`, such as "key" or "limit". Only scheduled tasks have one.
@@ -35,6 +38,7 @@ class TaskFilter:
     # A new field is a CLI option and a dashboard parameter at once. Match it in lua/inspect/filter.lua.
     type: str | None = _condition("of type", 'Only this task type, or those with a prefix: "image:*".')
     tag: str | None = _condition("with the tag", "Only tasks with this tag.")
+    fair_key: str | None = _condition("with the fair key", "Only tasks with exactly this fair key.")
     text: str | None = _condition("containing", "Only tasks with this text in the payload or the error.")
     error: str | None = _condition("whose error contains", "Only tasks with this text in the error.")
     error_like: str | None = _condition("with an error like", "Only tasks of this error group.")
@@ -43,6 +47,9 @@ class TaskFilter:
     )
 
     def __post_init__(self) -> None:
+        if self.fair_key is not None and not isinstance(self.fair_key, str):
+            # An int or a UUID stands for its text, as it does in an enqueue.
+            object.__setattr__(self, "fair_key", tenancy.fair_key(self.fair_key))
         for name, value in self.conditions().items():
             if not _is_text(value):
                 raise UsageError(
@@ -58,14 +65,21 @@ class TaskFilter:
     def __bool__(self) -> bool:
         return bool(self.conditions())
 
+    @property
+    def spans_states(self) -> bool:
+        """Whether it has a tag or a fair key, with which a listing or an action needs no state."""
+        return bool(self.tag or self.fair_key)
+
     @classmethod
     def from_input(cls, typed: Mapping[str, Any]) -> Self:
         """The filter that a person typed. Other names, blank values and outer spaces are ignored.
 
-        A type keeps its spaces, which may be part of it: see `looser`.
+        A type or a fair key keeps its spaces, which may be part of it: see `looser`.
         """
         given = {name: typed[name] for name in FILTER_FIELDS if (typed.get(name) or "").strip()}
-        return cls(**{name: value if name == "type" else value.strip() for name, value in given.items()})
+        return cls(
+            **{name: value if name in EXACT_FIELDS else value.strip() for name, value in given.items()}
+        )
 
     def conditions(self) -> dict[str, str]:
         """The fields that are set, by name."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import accumulate
@@ -15,10 +15,11 @@ import msgspec
 from soloq.errors import StoreError, StoreUnavailableError
 from soloq.info import CANCELLED, FailedAttempt, Progress, TaskInfo
 from soloq.model.secrets import masked
-from soloq.snapshots import KeyInfo, QueueInfo
+from soloq.snapshots import FairKeyInfo, Findings, KeyInfo, Match, QueueInfo
 
 STATES = ("active", "pending", "scheduled", "retry", "aggregating", "archived", "completed")
 """In the order in which they are shown."""
+NO_RECORD = "It left no record, so it succeeded with no retention, or was deleted."
 
 # Controls, lone surrogates and the marks that reorder text: each could pass one text off as another.
 _DECEPTIVE = re.compile(
@@ -73,6 +74,35 @@ def short_id(id: str) -> str:
 def key_status(key: KeyInfo) -> str:
     """Whether a key is held, cooling or timed."""
     return "cooling" if key.cooling else "timed" if key.policy == "timed" else "held"
+
+
+def key_text(key: KeyInfo, most: int = 200) -> str | None:
+    """What a key is made from, if that is known. An ellipsis marks text that is cut."""
+    text = key.text or key.preview
+    return text and one_line(f"{text}…" if key.cut else text, most)
+
+
+def found_in(match: Match) -> str:
+    return match.found_in if match.exact else f"{match.found_in}, partly"
+
+
+def found(findings: Findings) -> str:
+    """How many tasks and keys a search found."""
+    shown = len(findings.matches)
+    said = count(findings.total, "task") + f" (the closest {shown:,} are shown)" * (shown < findings.total)
+    return f"Found {said}" + f" and {count(findings.total_keys, 'uniqueness key')}" * bool(findings.keys)
+
+
+def not_searched(findings: Findings) -> str:
+    return f"Not searched: {'; '.join(findings.not_searched)}."
+
+
+def fair_keys(largest: Sequence[FairKeyInfo]) -> str:
+    """The largest fair keys on one line. Empty if there are none."""
+    said = [
+        f"{cut_middle(k.fair_key or '(none)', 32)} {k.pending:,} ({duration(k.oldest_age)})" for k in largest
+    ]
+    return f"Largest fair keys, with their oldest waits: {', '.join(said)}" if said else ""
 
 
 def sentence(error: Exception) -> str:
@@ -160,6 +190,15 @@ def standing(task: TaskInfo) -> str:
     return {"pending": "ready", "aggregating": "waits for its group"}.get(task.state, "")
 
 
+def outcome(task: TaskInfo) -> str:
+    """Its `standing`, with how long it has waited and how often it has failed."""
+    said = standing(task)
+    if task.pending_since:
+        said = f"queued {relative(task.pending_since)}"
+    failed = task.failures[-1].attempt if task.failures else task.retried
+    return f"{said}, after {count(failed, 'failure')}" if failed > (task.ended == "failed") else said
+
+
 def last_error(task: TaskInfo) -> str | None:
     """The task's last error. A cancel is none."""
     return None if task.last_error == CANCELLED else task.last_error
@@ -179,7 +218,9 @@ def facts(task: TaskInfo, status: str | None = None) -> list[tuple[str, str]]:
     """The fields that say something, by name. `status` replaces the task's `standing`."""
     moments = {
         "Due": None if task.state == "pending" or task.waits_for else task.next_process_at,
-        "Last failed": task.last_failed_at,
+        "Pending since": task.pending_since,
+        "Last failed": last_error(task) and task.last_failed_at,
+        "Archived": task.ended in ("cancelled", "archived") and task.ended_at,
         "Completed": task.completed_at,
         "Deadline": task.deadline,
         "Scheduled for": task.scheduled_for,

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple, cast
 import msgspec
 from starlette.responses import Response
 
+from soloq.actions.keys import KeyActions
 from soloq.errors import UsageError
 from soloq.inspector.live_search import MATCHES_KEPT
 from soloq.model.task_filter import TaskFilter
 from soloq.snapshots import KeyInfo, KeyKind, QueueInfo
 from soloq.store.inspection.key_search import KeySearch
+from soloq.store.inspection.keys import PREFIXES
+from soloq.web.actions import serve
 from soloq.web.queues import totals
 from soloq.web.request import DashboardRequest
 
@@ -32,8 +35,8 @@ def _walk(
 ) -> tuple[list[KeyInfo], _Place | None]:
     """A page of keys, from one queue after another, and where the next page starts."""
     start = _Place(request.query.get("from", ""), request.number("cursor", 0))
-    counter = {"held": "keys_held", "followed": "waiting_for_key"}.get(kind)
-    queues = [i.queue for i in infos if i.queue >= start.queue and (not counter or getattr(i, counter))]
+    counter = "keys_held" if kind == "held" else "waiting_for_key"
+    queues = [i.queue for i in infos if i.queue >= start.queue and getattr(i, counter)]
     keys: list[KeyInfo] = []
     for walked, queue in enumerate(queues):
         if len(keys) >= _PAGE or walked == _QUEUES_FOR_A_PAGE:
@@ -67,10 +70,12 @@ def _browse(request: DashboardRequest, infos: Sequence[QueueInfo], kind: KeyKind
     return {"keys": keys, "steps": steps, "search": None}
 
 
-def _search(request: DashboardRequest, infos: Sequence[QueueInfo], where: TaskFilter) -> dict[str, Any]:
+def _search(
+    request: DashboardRequest, infos: Sequence[QueueInfo], where: TaskFilter, kind: KeyKind | None
+) -> dict[str, Any]:
     queues = tuple(info.queue for info in infos)
     search, age = request.site.searches.advance(
-        KeySearch, queues, where.text, where.type, MATCHES_KEPT, loosen=True
+        KeySearch, queues, where.text, where.type, MATCHES_KEPT, kind=kind, loosen=True
     )
     keys = search.keys
     paging = request.paging(len(keys), _PAGE, "key_page")
@@ -84,7 +89,11 @@ def overview(request: DashboardRequest) -> Response:
     counts = request.inspector.deduplicated([queue] if queue else None)
     counts.sort(key=lambda count: count.refused + count.replaced, reverse=True)
     where = request.task_filter()
-    listing = _search(request, infos, where) if where.text or where.type else _browse(request, infos, kind)
+    # Keys that expire have no index, so listing them takes a search too.
+    if (typed := bool(where.text or where.type)) or kind in PREFIXES:
+        listing = _search(request, infos, where, None if typed else kind)
+    else:
+        listing = _browse(request, infos, kind)
     return request.page(
         "unique.html",
         "unique",
@@ -93,6 +102,8 @@ def overview(request: DashboardRequest) -> Response:
         total=totals(infos),
         counts=counts,
         paging=request.paging(len(counts), 10),
+        typed=typed,
+        id_holders=request.inspector.find(where.text) if where.text else [],
         kind=kind,
         kinds=_KINDS,
         **listing,
@@ -104,3 +115,7 @@ def detail(request: DashboardRequest) -> Response:
     if key is None:
         return request.problem(404, "This key is free", "Nothing holds it, so the next enqueue will take it.")
     return request.page("key.html", "unique", key=key)
+
+
+PAGES = {"unique": overview, "key": detail}
+ACTIONS = {"key": serve(KeyActions, lambda request: request.link("unique", queue=request.need("queue")))}

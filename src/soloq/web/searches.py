@@ -21,7 +21,7 @@ class Searches:
         self._kept: dict[Hashable, tuple[threading.Lock, LiveSearch[Any]]] = {}
 
     def advance(
-        self, kind: Callable[..., Search], *args: Hashable, to_the_end: bool = False, **options: Hashable
+        self, kind: Callable[..., Search], /, *args: Hashable, to_the_end: bool = False, **options: Hashable
     ) -> tuple[Search, float]:
         """The search `kind(store, *args, **options)` as far as it has got, and its age in seconds."""
         key = (kind, args, *options.items())

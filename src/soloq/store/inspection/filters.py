@@ -9,7 +9,21 @@ from typing import Any
 from soloq.model.task_filter import TaskFilter
 
 _AFTER_JSON_KEY = re.compile(r'":\s*')
+_QUOTED = re.compile(r"""["'`“”‘’]+(.*?)["'`“”‘’]+[,.;]?""", re.DOTALL)  # noqa: RUF001
+_SHORTENED_ID = re.compile(r"(.+?)(?:…|\.\.\.)(.*)", re.DOTALL)
 _GO_ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
+
+
+def unquoted(typed: str) -> str:
+    """Pasted text, without the spaces and quotes that came with it."""
+    quoted = _QUOTED.fullmatch(typed.strip())
+    return (quoted and quoted[1].strip()) or typed.strip()
+
+
+def id_ends(typed: str) -> tuple[str, str] | None:
+    """The start and end of an id that is shortened as lists show it."""
+    found = _SHORTENED_ID.fullmatch(typed)
+    return (found[1], found[2]) if found else None
 
 
 def stored_spellings(text: str) -> list[str]:

@@ -11,12 +11,12 @@ import msgspec
 from soloq.model import encoding
 from soloq.model.task import key_name
 from soloq.model.task_filter import TaskFilter
-from soloq.snapshots import KeyInfo
+from soloq.snapshots import KeyInfo, KeyKind
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import SCAN_COUNT, keys, processes
 from soloq.store.inspection.filters import stored_spellings
-from soloq.store.operations.reading import glob_escaped, text
+from soloq.store.operations.reading import glob_escaped
 from soloq.store.store import Store
 
 
@@ -30,10 +30,11 @@ class _Scan(NamedTuple):
 class KeySearch:
     """Call `next_batch` until it is `complete`.
 
-    text: looked for in a key's text, preview and type, in any letter case. A key that was made from
-        exactly this text is found however long it is, and so is one with this name or holder.
+    text: looked for in a key's text and type and in its holder's payload, in any letter case. A key that was
+        made from exactly this text is found however long it is, and so is one with this name or holder.
     type: the whole type, or a prefix as in "image:*".
     keep: how many of the matches to remember. All of them if None.
+    kind: only "cooling" or only "timed" keys.
     loosen: if nothing matches, search again with a looser `type`, as `TaskFilter.looser` gives it.
     """
 
@@ -45,12 +46,12 @@ class KeySearch:
         type: str | None,
         keep: int | None = None,
         *,
+        kind: KeyKind | None = None,
         loosen: bool = False,
     ) -> None:
         self._store, self._queues, self._keep = store, queues, keep
-        self.type, self._loosen = type, loosen
-        self._spellings = stored_spellings(text) if text else []
-        self._digests = _digests_of(text) if text else ()
+        self.type, self._kind, self._loosen = type, kind, loosen
+        self._wanted = {"text": stored_spellings(text), "digests": _digests_of(text)} if text else None
         self._scans: list[_Scan] | None = None
         self._cursor = 0
         self._found: dict[tuple[str, str], KeyInfo | None] = {}
@@ -72,11 +73,13 @@ class KeySearch:
         """Check the next thousand keys or so."""
         if self._scans is None:
             servers = yield from processes.queues_by_server(self._store, self._queues)
-            self._scans = [_Scan(on, False) for on in servers] + [_Scan([q], True) for q in self._queues]
+            self._scans = [_Scan(on, False) for on in servers]
+            self._scans += [] if self._kind else [_Scan([queue], True) for queue in self._queues]
         if self._scans:
             cursor, names = yield from self._scan(self._scans[-1])
             for queue, found in names.items():
-                for key in (yield from keys.describe(self._store, queue, found)):
+                self.searched += len(found)
+                for key in (yield from keys.describe(self._store, queue, found, self._wanted)):
                     self._consider(key)
             self._cursor = cursor
             if not cursor:
@@ -101,29 +104,21 @@ class KeySearch:
         )
         names: dict[str, list[bytes]] = {}
         for queue in scan.queues if stored else ():
-            for kind in keys.PREFIXES.values():
+            for kind in [keys.PREFIXES[self._kind]] if self._kind else keys.PREFIXES.values():
                 prefix = store.queue_key(queue, kind).encode()
                 if own := [key.removeprefix(prefix) for key in stored if key.startswith(prefix)]:
                     names.setdefault(queue, []).extend(own)
         return int(following), names
 
     def _consider(self, key: KeyInfo) -> None:
-        self.searched += 1
-        if (key.queue, key.name) not in self._found and keys.has_type(key, self.type) and self._has_text(key):
+        fits = keys.has_type(key, self.type) and (self._kind is None or keys.is_of_kind(key, self._kind))
+        if fits and (key.queue, key.name) not in self._found:
             self._found[key.queue, key.name] = key if self._keep is None or self.count < self._keep else None
 
-    def _has_text(self, key: KeyInfo) -> bool:
-        if not self._spellings or key.name.endswith(self._digests):
-            return True
-        shown = text(f"{key.text or key.preview or ''}\n{key.type}".encode().lower())
-        # A part of a digest or of a random id would match by chance.
-        ids = key.name.lower(), key.holder.lower()
-        return any(spelling in shown or spelling in ids for spelling in self._spellings)
 
-
-def _digests_of(typed: str) -> tuple[str, ...]:
+def _digests_of(typed: str) -> dict[str, bool]:
     materials = [typed.encode()]
     with suppress(*encoding.DECODE_ERRORS):
         # Keys that are made from arguments use canonical JSON, which nobody types.
         materials.append(encoding.encode(msgspec.json.decode(typed)))
-    return tuple(key_name("", material) for material in materials)
+    return {key_name("", material)[1:]: True for material in materials}

@@ -10,6 +10,7 @@ from soloq.features.workflows import step_delivery
 from soloq.model.secrets import masked
 from soloq.snapshots import KeyInfo, KeyKind, Page
 from soloq.store.connection.operation import Operation
+from soloq.store.constants import LONGEST_LABEL
 from soloq.store.inspection import SCAN_COUNT, given, scan_keys
 from soloq.store.inspection.actions import request_for
 from soloq.store.messages import as_datetime
@@ -20,7 +21,7 @@ from soloq.store.store import Store
 _DESCRIBE = Script("inspect/keys", writes=False)
 _ACT = Script("inspect/act_on_key", replicated=True)
 _DESCRIBED_AT_ONCE = 200
-_SCANS_FOR_A_PAGE = 10
+_LONGEST_STRIDE = 4 * SCAN_COUNT
 # The commands that scan and count each index. Keys that expire have none, and are found by their prefix.
 _INDEXES = {"held": ("keys", "HSCAN", "HLEN"), "followed": ("lines", "SSCAN", "SCARD")}
 PREFIXES = {"cooling": "cooling:", "timed": "unique:"}
@@ -28,13 +29,14 @@ PREFIXES = {"cooling": "cooling:", "timed": "unique:"}
 
 def _read_row(queue: str, row: Sequence[Any]) -> KeyInfo:
     name, policy, period_ms, label, holder, state, since_ms, waiting, followers, cooling, frees_ms = row[:11]
-    preview, version = row[11:]
+    preview, is_cut, version = row[11:]
     return KeyInfo(
         queue=queue,
         name=text(name),
         type=text(name).rpartition(":")[0],
         text=text(label) or None,
         preview=_readable(preview) or None,
+        cut=len(text(label)) >= LONGEST_LABEL if label else bool(is_cut),
         policy=text(policy),
         period=period_ms / 1000,
         holder=text(holder),
@@ -53,12 +55,14 @@ def _readable(start_of_payload: bytes) -> str:
     return text(masked(start_of_payload)).rstrip("\N{REPLACEMENT CHARACTER}")
 
 
-def describe(store: Store, queue: str, names: Sequence[bytes]) -> Operation[list[KeyInfo]]:
-    """Those of the keys that are not free."""
+def describe(
+    store: Store, queue: str, names: Sequence[bytes], wanted: dict[str, Any] | None = None
+) -> Operation[list[KeyInfo]]:
+    """Those of the keys that are not free. `wanted` narrows them down: see lua/inspect/keys.lua."""
     rows, position = [], 0
     while position < len(names):
         batch = names[position : position + _DESCRIBED_AT_ONCE]
-        taken, *described = yield from store.call(_DESCRIBE, store.queue_key(queue), None, batch)
+        taken, *described = yield from store.call(_DESCRIBE, store.queue_key(queue), wanted, batch)
         rows += described
         position += taken
     return [_read_row(queue, row) for row in rows]
@@ -95,9 +99,7 @@ def has_type(info: KeyInfo, type: str | None) -> bool:
     return type is None or (info.type.startswith(type[:-1]) if type.endswith("*") else info.type == type)
 
 
-def _fits(info: KeyInfo, kind: KeyKind, type: str | None) -> bool:
-    if not has_type(info, type):
-        return False
+def is_of_kind(info: KeyInfo, kind: KeyKind) -> bool:
     return info.cooling == (kind == "cooling") and (info.policy == "timed") == (kind == "timed")
 
 
@@ -106,13 +108,14 @@ def page(
 ) -> Operation[Page[KeyInfo]]:
     found: dict[str, KeyInfo] = {}
     count = min(size, SCAN_COUNT)
-    for _ in range(_SCANS_FOR_A_PAGE):
+    while True:
         cursor, names = yield from scan(store, queue, kind, name_pattern(type), cursor, count)
-        found |= {k.name: k for k in (yield from describe(store, queue, names)) if _fits(k, kind, type)}
+        described = yield from describe(store, queue, names)
+        found |= {key.name: key for key in described if is_of_kind(key, kind) and has_type(key, type)}
         if not cursor or len(found) >= size:
             break
         # Where few fit, take longer strides.
-        count = min(count * 4, SCAN_COUNT) if len(found) < size / 2 else size - len(found)
+        count = min(count * 4, _LONGEST_STRIDE) if len(found) < size / 2 else count
     total = None
     if kind in _INDEXES:
         index, _, counter = _INDEXES[kind]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import islice, product
 from math import ceil
 from typing import Any
 
@@ -15,7 +15,7 @@ from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import SCAN_COUNT, given, processes, queues
-from soloq.store.inspection.filters import filter_request
+from soloq.store.inspection.filters import filter_request, unquoted
 from soloq.store.operations.reading import glob_escaped, read_each, text
 from soloq.store.operations.tasks import describe, read_info
 from soloq.store.script import Script
@@ -24,6 +24,9 @@ from soloq.store.store import Store
 _LIST = Script("inspect/list", writes=False)
 MOST_SEARCHED = 5000
 """Only tags have an index, so one page of a filtered listing looks at no more than these."""
+_PLACE_SPAN = 2**28
+# While a hold keeps tasks from starting, they move only from an earlier one of these to a later one.
+_IN_ORDER_OF_MOVES = ("active", "retry", "scheduled", "aggregating", "pending", "archived", "completed")
 MOST_FOUND = 100
 """The most tasks that a part of an id finds."""
 
@@ -33,14 +36,20 @@ def one(store: Store, queue: str, id: str) -> Operation[TaskInfo | None]:
     return None if fields is None else (yield from describe(store, queue, id))
 
 
-def find(store: Store, id: str) -> Operation[list[TaskInfo]]:
-    names = yield from queues.names(store)
-    bases = map(store.queue_key, names)
-    counts = yield from store.scatter([("EXISTS", f"{base}t:{id}", f"{base}alias:{id}") for base in bases])
-    found = []
-    for queue, count in zip(names, counts, strict=True):
-        if count and (info := (yield from one(store, queue, id))):
-            found.append(info)
+def find(store: Store, typed: str, names: Sequence[str] | None = None) -> Operation[list[TaskInfo]]:
+    """The tasks with this id, in these queues or in all. It may be pasted with quotes, or in capitals."""
+    names = (yield from queues.names(store)) if names is None else names
+    found: list[TaskInfo] = []
+    for id in filter(None, dict.fromkeys([typed, typed.strip(), bare := unquoted(typed), bare.lower()])):
+        bases = map(store.queue_key, names)
+        counts = yield from store.scatter(
+            [("EXISTS", f"{each}t:{id}", f"{each}alias:{id}") for each in bases]
+        )
+        for queue, count in zip(names, counts, strict=True):
+            if count and (info := (yield from one(store, queue, id))):
+                found.append(info)
+        if found:
+            break
     return found
 
 
@@ -81,6 +90,17 @@ def sizes(
     return {group: (yield from store.command("LLEN" if state is TaskState.ACTIVE else "ZCARD", key))}
 
 
+def places(
+    store: Store, queue: str, state: TaskState | None, group: str | None, tag: str | None = None
+) -> Operation[dict[tuple[TaskState | None, str | None], int]]:
+    """As `sizes`, by state and group. With neither a state nor a tag, it has every state."""
+    found: dict[tuple[TaskState | None, str | None], int] = {}
+    for each in [state] if state or tag else map(TaskState, _IN_ORDER_OF_MOVES):
+        by_group = yield from sizes(store, queue, each, group, tag)
+        found |= {(each, name): size for name, size in by_group.items()}
+    return found
+
+
 def _fetch_bytes(store: Store, queue: str, descriptions: list[list[Any]]) -> Operation[None]:
     """Complete the descriptions that lack their message and result."""
     base = store.queue_key(queue, "t:").encode()
@@ -116,6 +136,32 @@ def by_ids(
 
 
 def tasks(
+    store: Store,
+    queue: str,
+    state: TaskState | None,
+    group: str | None,
+    where: TaskFilter,
+    start: int,
+    size: int,
+) -> Operation[Page[TaskInfo]]:
+    if where.tag or group or state not in (None, TaskState.AGGREGATING):
+        return (yield from _page(store, queue, state, group, where, start, size))
+    # The cursor holds which of the places it is in, and its position there.
+    by_place, found = (yield from places(store, queue, state, None)), list[TaskInfo]()
+    (first, start), total = divmod(start, _PLACE_SPAN), sum(by_place.values())
+    for index, (place, count) in islice(enumerate(by_place.items()), first, None):
+        if len(found) == size:
+            return Page(found, total, index * _PLACE_SPAN)
+        if count:
+            page = yield from _page(store, queue, *place, where, start, size - len(found))
+            found += page.items
+            if page.next_cursor is not None:
+                return Page(found, total, index * _PLACE_SPAN + page.next_cursor)
+        start = 0
+    return Page(found, total, None)
+
+
+def _page(
     store: Store,
     queue: str,
     state: TaskState | None,

@@ -12,12 +12,33 @@ local states = require('inspect/states')
 local LARGE = 16384
 
 local state, found, large, seen = request.state, {}, {}, 0
-local tag = request.filter and request.filter.tag
+local tag, fair_key = request.filter and request.filter.tag, request.filter and request.filter.fair_key
+
+-- Those of the fair key that wait for their turn, and then the list, to which Go may have moved some.
+local function pending_with_fair_key(start, size)
+  local search, lists = require('fairness/search'), require('inspect/lists')
+  local count, list = search.count(fair_key), states.key_of('pending')
+  local ids = start < count and search.range(fair_key, start, size) or lists.range(list, start - count, size)
+  return ids, count + lists.length(list)
+end
+
+local function newest_archived(start, size)
+  local total, ids = states.count('archived'), {}
+  size = math.min(size, total - start)
+  local oldest_first = size > 0 and states.range('archived', nil, total - start - size, size) or {}
+  for index = #oldest_first, 1, -1 do append(ids, oldest_first[index]) end
+  return ids, total
+end
+
 local ids, total
 if ARGV[2] then
   ids, total = { unpack(ARGV, 2) }, #ARGV - 1
 elseif tag then
   ids, total = require('tags/search').range(tag, request.start, request.look), require('tags/search').count(tag)
+elseif fair_key and state == 'pending' then
+  ids, total = pending_with_fair_key(request.start, request.look)
+elseif state == 'archived' then
+  ids, total = newest_archived(request.start, request.look)
 else
   ids, total = states.range(state, request.group, request.start, request.look), states.count(state, request.group)
 end

@@ -1,6 +1,7 @@
 -- Visits every task of a state, one batch per call. request: {state, group, parked (only those that wait for a key),
--- unparked (only the others), due_within (so many seconds), filter}. ARGV[2] is the last cursor.
--- With a tag in the filter it goes through that tag's tasks instead, and the state may be left out.
+-- unparked (only the others), due_within (so many seconds), filter, unindexed, hold (see fairness/holds.lua)}.
+-- ARGV[2] is the last cursor. With a tag in the filter it goes through that tag's tasks instead, unless `unindexed`,
+-- and the state may be left out. With a fair key it leaves out the tasks that wait for the turn of another.
 --
 -- Tasks come and go between batches, so the cursor holds no bare position: `anchor` is the last task that was
 -- passed over. `last` is where the state ended at the start, and `left` stops it if producers keep adding tasks.
@@ -12,7 +13,8 @@ local place = require('lifecycle/place')
 local states = require('inspect/states')
 local try = require('inspect/try')
 
-local state, group, tag = request.state, request.group, request.filter and request.filter.tag
+local state, group, filter = request.state, request.group, request.filter or {}
+local tag, fair_key, unread = not request.unindexed and filter.tag, filter.fair_key, 0
 
 local function offset_in_list(cursor)
   local anchor, offset = cursor.anchor, cursor.offset
@@ -69,11 +71,31 @@ local function walk_set(cursor, visit, stored_as, first, count)
   return #ids < MAX_BATCH
 end
 
+-- Running tasks come and go too quickly for an anchor. The fleet's slots bound them, so the cursor holds them all.
+local function walk_active(cursor, visit)
+  local ids = cursor.ids or try('LRANGE', states.key_of(state), 0, -1) or {}
+  while #ids > 0 and not budget.is_spent() do
+    local id = table.remove(ids)
+    if try('HGET', TASK .. id, 'state') == state then visit(id) end
+  end
+  cursor.ids = ids
+  return #ids == 0
+end
+
+local function walk_turns(cursor, visit, may_skip)
+  local waiting = pending_search.count_turns()
+  if waiting == 0 then return true end
+  if not fair_key then return walk_set(cursor, visit, 'scheduled', 0, waiting) end
+  local search = require('fairness/search')
+  if not may_skip or search.has_stale_entries() then return search.next_batch(fair_key, cursor, visit) end
+  unread = search.count(fair_key, cursor.entry)
+  return true
+end
+
 -- Those that wait for their turn go first, since Go moves them to the list.
-local function walk_pending(cursor, visit)
+local function walk_pending(cursor, visit, may_skip)
   if not cursor.in_list then
-    local waiting = pending_search.count_turns()
-    if waiting > 0 and not walk_set(cursor, visit, 'scheduled', 0, waiting) then return false end
+    if not walk_turns(cursor, visit, may_skip) then return false end
     cursor.in_list, cursor.anchor = true, nil
   end
   return walk_list(cursor, visit)
@@ -81,9 +103,11 @@ end
 
 -- `visit(id, take_out)` returns whether the id stays in its place. Only tasks in a list come with a `take_out`, which
 -- must then be used to unlist them. Returns the cursor or false at the end, and how many were visited.
-local function next_batch(visit)
+-- With `may_skip`, the tasks that an index shows to have the fair key are only counted, in the third value.
+local function next_batch(visit, may_skip)
+  if request.hold then require('fairness/holds').renew(request.hold) end
   local count, visited = tag and require('tags/search').count(tag) or states.count(state, group), 0
-  if count == 0 then return false, 0 end
+  if count == 0 then return false, 0, 0 end
   local cursor = ARGV[2] and cmsgpack.unpack(ARGV[2]) or { left = 2 * count + MAX_BATCH }
   local function count_and_visit(id, take_out)
     visited = visited + 1
@@ -94,13 +118,13 @@ local function next_batch(visit)
   if tag then
     ended, visited = require('tags/search').next_batch(tag, cursor, visit)
   elseif states.IS_LIST[state] then
-    ended = (state == 'pending' and walk_pending or walk_list)(cursor, count_and_visit)
+    ended = (state == 'pending' and walk_pending or walk_active)(cursor, count_and_visit, may_skip)
   else
     local first = state == 'scheduled' and pending_search.count_turns() or 0
     ended = walk_set(cursor, count_and_visit, state, first, count)
   end
   cursor.left = cursor.left - visited
-  return not ended and cursor.left > 0 and cmsgpack.pack(cursor), visited
+  return not ended and cursor.left > 0 and cmsgpack.pack(cursor), visited, unread
 end
 
 return { next_batch = next_batch }

@@ -129,7 +129,9 @@ local function pop(wanted)
   end
   has_stale_entries, removed, stale_left = call('ZCARD', ENTRIES) ~= waiting, {}, MAX_BATCH
   number = (tonumber(call('GET', turns.COUNTER)) or 0) + 1
-  local has_list = call('EXISTS', PENDING) == 1
+  -- A key counts as often as it is named, so one command answers both.
+  local existing = call('EXISTS', PENDING, turns.HOLDS, turns.HOLDS)
+  local has_list, has_holds = existing % 2 == 1, existing > 1
   if has_list then call('ZADD', turns.RING, 'NX', int_string(number), '') end
 
   local keys = call('ZRANGE', turns.RING, '0', int_string(wanted - 1))
@@ -140,7 +142,10 @@ local function pop(wanted)
     choose_in_rounds(keys, wanted, chosen)
   end
   remove_chosen(chosen, waiting)
-  return chosen.ids, chosen.entry_of
+  if not has_holds then return chosen.ids, chosen.entry_of end
+  -- The action follows the entries in order, so those that are put back must not come before its cursor.
+  turns.number_after(number)
+  return require('fairness/holds').filter(chosen.ids, chosen.entry_of), chosen.entry_of
 end
 
 -- Undoes pop() for ids[first] and those after it: they get their places back, and their fair keys their turns.

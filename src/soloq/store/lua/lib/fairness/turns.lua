@@ -8,6 +8,8 @@
 -- COUNTER numbers the arrivals and the turns. All three go when no task waits.
 
 local SCHEDULED, RING, ENTRIES, COUNTER = Q .. 'scheduled', Q .. 'turns', Q .. 'turns:tasks', Q .. 'turns:count'
+-- See holds.lua.
+local HOLDS = Q .. 'turns:holds'
 -- Go can print times back to the year 1.
 local SCORES = 6e10
 -- A PLACE is this plus the task's number, or for the front, minus. It always has 16 digits.
@@ -15,6 +17,7 @@ local FIRST_AT_BACK = 5e15
 local format = string.format
 
 local number, scores, entries, ring, in_ring, starts_empty, ahead, add
+local first_number = 0
 
 local function count()
   return call('ZCOUNT', SCHEDULED, '-inf', '(0')
@@ -65,8 +68,13 @@ local function begin()
   if not starts_empty then return end
   -- Where only Go serves the queue, this is what removes the entries of the tasks that it has taken.
   if number then clear() end
-  number = 0
+  number = first_number
   if call('EXISTS', Q .. 'pending') == 1 then ring = { '0', '' } end
+end
+
+-- If no task waits, numbering would start again. This makes it go on from `last` instead.
+local function number_after(last)
+  first_number = last
 end
 
 -- Lists a task behind the others of its order, or before them. The caller sets its state to 'scheduled'.
@@ -134,11 +142,13 @@ return {
   RING = RING,
   ENTRIES = ENTRIES,
   COUNTER = COUNTER,
+  HOLDS = HOLDS,
   count = count,
   clear = clear,
   read_entry = read_entry,
   entries_of = entries_of,
   flush = flush,
+  number_after = number_after,
   add = add,
   add_ahead = add_ahead,
   waits = waits,

@@ -6,11 +6,6 @@ local tasks = require('lifecycle/tasks')
 
 local KEY = index.KEY
 
-local function has_tag(id, tag)
-  local field = call('HGET', TASK .. id, 'tags')
-  return field and string.find(field .. '\n', '\n' .. tag .. '\n', 1, true) ~= nil
-end
-
 -- Stale entries count too.
 local function count(tag)
   return call('ZLEXCOUNT', KEY, '[' .. tag .. '\n', '(' .. tag .. '\v')
@@ -56,4 +51,4 @@ local function next_batch(tag, cursor, visit)
   return #entries < MAX_BATCH, #entries
 end
 
-return { has_tag = has_tag, count = count, range = range, next_batch = next_batch }
+return { count = count, range = range, next_batch = next_batch }

@@ -1,0 +1,78 @@
+"""The screen of one task."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from rich.console import Group, RenderableType
+from rich.highlighter import JSONHighlighter
+from rich.table import Table as Grid
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import VerticalScroll
+from textual.widgets import Static
+
+from soloq.dash import runs
+from soloq.dash.screen import BACK, COLOURS, LiveScreen, cell
+from soloq.errors import TaskNotFoundError
+from soloq.features.workflows.presentation import run_ids
+from soloq.inspector.inspector import Inspector
+from soloq.presentation import blockers, display
+
+
+class TaskScreen(LiveScreen):
+    BINDINGS: ClassVar[list[BindingType]] = [BACK]
+
+    def __init__(self, inspector: Inspector, pace: float, queue: str, id: str) -> None:
+        super().__init__(inspector, pace, "Queues", queue, id)
+        self._queue, self._task_id = queue, id
+
+    def body(self) -> ComposeResult:
+        yield Static(id="why")
+        yield VerticalScroll(Static(id="detail"))
+
+    async def read(self) -> None:
+        try:
+            await self._show()
+        except TaskNotFoundError:
+            self.explain(f"This task has ended. {display.NO_RECORD}")
+
+    async def _show(self) -> None:
+        task = await self.inspector.task.aio(self._queue, self._task_id)
+        (info,) = await self.inspector.stats.aio([self._queue], workers=True)
+        servers = await self.inspector.servers_of.aio(info)
+        self.explain(*(blocker.text for blocker in blockers.of_task(task, info, servers)))
+        facts = Grid.grid(padding=(0, 3))
+        facts.add_column(style="dim")
+        facts.add_column(overflow="fold")
+        for name, value in [
+            *display.facts(task, blockers.standing(task, info, servers)),
+            *task.headers.items(),
+        ]:
+            facts.add_row(cell(name, most=30), cell(value, most=2000))
+        title = Text.assemble(cell(task.type, "bold"), (f"  {task.state}\n", COLOURS[task.state]))
+        parts: list[RenderableType] = [title, facts]
+        if await self.inspector.is_run.aio(task.queue, task.id):
+            parts += runs.timeline(
+                await self.inspector.timeline.aio(task.queue, task.id, last=runs.STAGES_SHOWN)
+            )
+        if watchers := await self.inspector.runs_of.aio(task.queue, task.id):
+            facts.add_row(cell("Step of"), cell(run_ids(watchers), most=2000))
+        if task.failures:
+            lines = [Text(display.failure(each), COLOURS["retry"]) for each in reversed(task.failures)]
+            parts += [Text("\nFailed attempts", "bold"), *lines]
+        if last_error := display.last_error(task):
+            error = Text(display.visible(last_error[:4000]), COLOURS["archived"])
+            parts += [Text("\nLast error", "bold"), error]
+        if task.traceback:
+            parts.append(Text(display.visible(task.traceback), "dim"))
+        parts += _data("Payload", task.payload) + (_data("Result", task.result) if task.result else [])
+        self.query_one("#detail", Static).update(Group(*parts))
+
+
+def _data(title: str, data: bytes) -> list[RenderableType]:
+    shown = display.render(data)
+    about = f"  {shown.kind}, {display.byte_size(len(data))}{', only the start is shown' * shown.cut}"
+    text = JSONHighlighter()(shown.text) if shown.kind == "JSON" else Text(shown.text)
+    return [Text.assemble((f"\n{title}", "bold"), (about, "dim")), text]
