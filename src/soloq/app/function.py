@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from functools import cached_property, update_wrapper
+from inspect import isawaitable
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack
 from uuid import UUID
@@ -14,6 +15,7 @@ from soloq.app.arguments.keys import without_fields
 from soloq.app.arguments.shape import read_shape
 from soloq.app.context import CURRENT
 from soloq.app.direct_call import DirectCall
+from soloq.app.routes import is_async
 from soloq.client.client import Client
 from soloq.client.handle import TaskHandle
 from soloq.client.prepare import REPLAY
@@ -91,6 +93,14 @@ class Definition:
     @cached_property
     def payload_is_key(self) -> bool:
         return self.arguments.keys.payload_is_key and self.first_type == self.name
+
+    def call_instead(self, function: Callable[..., Any]) -> None:
+        async def awaitable(*args: Any, **kwargs: Any) -> Any:
+            value = function(*args, **kwargs)
+            return await value if isawaitable(value) else value
+
+        needs_wrapper = is_async(self._function) and not is_async(function)
+        self.arguments.reader.call_instead(awaitable if needs_wrapper else function)
 
     def check_key(self, unique: Unique) -> None:
         unique.check_fits(f"task {self.name!r}", self.parameters)
@@ -187,6 +197,12 @@ class TaskFunction(Enqueuer[P, R], Generic[P, R, C]):
         update_wrapper(self, function)
         super().__init__(definition, options)
         self.function = function
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A test that patches `function` means workers to call the patch too."""
+        if name == "function" and name in vars(self):
+            self.definition.call_instead(value)
+        super().__setattr__(name, value)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> C:
         if CURRENT.get(None) is not None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import closing
 from time import monotonic
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast, overload
 
 from soloq.client.lookout import Lookout
 from soloq.errors import ResultTimeoutError, TaskFailedError, TaskNotFoundError, UsageError
+from soloq.features.streams.reader import Reader
+from soloq.features.streams.values import StreamEvent
 from soloq.features.workflows import runs
 from soloq.features.workflows.timeline import StepInfo
 from soloq.info import Outcome, TaskInfo, TaskState
@@ -22,6 +24,7 @@ from soloq.store.operations import tasks
 from soloq.store.store import Store
 
 R = TypeVar("R", covariant=True)
+T = TypeVar("T")
 
 # Go servers do not announce a task's end, and an announcement can be missed.
 _POLL_EVERY = 1.0
@@ -138,6 +141,66 @@ class TaskHandle(Generic[R]):
             while (left := await self._store.arun(wait.poll())) is not None:
                 await lookout.wait(woken, wait.id, left)
         return self._read(wait.result)
+
+    @overload
+    def stream(
+        self, after: str | None = None, *, type: type[T], timeout: Duration | None = None, follow: bool = True
+    ) -> Generator[StreamEvent[T], None, None]: ...
+    @overload
+    def stream(
+        self,
+        after: str | None = None,
+        *,
+        type: Any = Any,
+        timeout: Duration | None = None,
+        follow: bool = True,
+    ) -> Generator[StreamEvent[Any], None, None]: ...
+    def stream(
+        self,
+        after: str | None = None,
+        *,
+        type: Any = Any,
+        timeout: Duration | None = None,
+        follow: bool = True,
+    ) -> Generator[StreamEvent[Any], None, None]:
+        """Yield the events that the task emits, as they come. The last one has the kind "end".
+
+        Args:
+            after: The `cursor` of the last event that you have. By default it starts at the oldest one kept.
+            type: What to read each value as, such as a dataclass. By default it is plain JSON.
+            timeout: The longest wait for the next event. By default, there is no limit.
+            follow: With False it yields only the events so far, and never waits.
+
+        Raises:
+            CursorExpiredError: The next events are no longer kept.
+            ResultTimeoutError: No event came within `timeout`.
+            TaskNotFoundError: Neither the task nor its stream is stored.
+        """
+        return Reader(self._store, self.queue, self.id, after, type, timeout, follow).events()
+
+    @overload
+    def astream(
+        self, after: str | None = None, *, type: type[T], timeout: Duration | None = None, follow: bool = True
+    ) -> AsyncGenerator[StreamEvent[T], None]: ...
+    @overload
+    def astream(
+        self,
+        after: str | None = None,
+        *,
+        type: Any = Any,
+        timeout: Duration | None = None,
+        follow: bool = True,
+    ) -> AsyncGenerator[StreamEvent[Any], None]: ...
+    def astream(
+        self,
+        after: str | None = None,
+        *,
+        type: Any = Any,
+        timeout: Duration | None = None,
+        follow: bool = True,
+    ) -> AsyncGenerator[StreamEvent[Any], None]:
+        """Like `stream`, for `async for`."""
+        return Reader(self._store, self.queue, self.id, after, type, timeout, follow).aevents()
 
     def _read(self, result: bytes | None) -> R:
         return cast(R, result if self._origin is None else self._origin.read_result(result or b"null"))

@@ -12,7 +12,7 @@ from itertools import zip_longest
 from math import isfinite
 from threading import get_ident
 from time import monotonic, time
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -45,6 +45,11 @@ class Stop(Enum):
     """Its lease cannot be renewed, and is about to end."""
 
 
+class Emitted(Protocol):
+    async def stored(self) -> None:
+        """Return once Redis has the attempt's events."""
+
+
 @dataclass(slots=True)
 class WorkerContext:
     """What all of a worker's attempts share."""
@@ -54,6 +59,7 @@ class WorkerContext:
     """Called, from any thread, when an attempt has a result or progress to store."""
     state: Any = None
     lease: LeaseTerms = field(default_factory=LeaseTerms)
+    emit: Callable[[Attempt, Any], None] = lambda attempt, value: None
     stopping: bool = False
     out_of_time: bool = False
     """Whether a stop has waited for running tasks as long as it may."""
@@ -117,6 +123,7 @@ class Attempt(TaskContext):
     result: bytes | None = None
     saved_result: bytes | None = None
     progress_json: str | None = None
+    emitted: Emitted | None = None
     value: Any = None
     """What it returned, if that is not stored. A workflow may yet ask for it."""
     run: RunAttempt | None = None
@@ -286,6 +293,9 @@ class Attempt(TaskContext):
                 "and return its id, or raise max_payload=."
             )
         self.result = result
+
+    def emit(self, value: Any) -> None:
+        self.claim.worker_context.emit(self, value)
 
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
         for number in (done,) if total is None else (done, total):

@@ -69,6 +69,22 @@ function hooks.run_that_needs(task, tag)
   return require('workflows/needed').by_run(task, tag)
 end
 
+-- The id and queue ('' for this one) of the run that created this step, while it waits for it.
+function hooks.creator(id)
+  local watched, sole = unpack(call('HMGET', TASK .. id, 'watched', 'sole'))
+  if not watched then return end
+  local watches = require('workflows/watches')
+  watches.flush()
+  local watchers = watched == watches.MANY and call('SRANDMEMBER', watches.set_of(id), 100) or { watched }
+  append(watchers, call('HGET', watches.INDEX, id) or nil)
+  for _, watcher in ipairs(watchers) do
+    local token, queue, run_id, number = cmsgpack.unpack(watcher)
+    local name = watches.name_of(token, number)
+    local entry = token ~= sole and call('HGET', watches.INDEX, name)
+    if token == sole or (entry and watches.read(name, entry).how == 'created') then return run_id, queue end
+  end
+end
+
 -- For maintenance. Go can complete a step with its pin after the last run has stopped watching it.
 function hooks.collect_completed()
   if call('ZCOUNT', Q .. 'completed', constants.PIN, '+inf') > 0 then require('workflows/collect').completed() end
