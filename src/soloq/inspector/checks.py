@@ -11,7 +11,7 @@ from soloq.model import validation
 from soloq.model.task_filter import ALL_TASKS, TaskFilter
 
 LARGEST_PAGE = 10_000
-_LAST_POSITION = 2**40
+_LAST_POSITION = 2**52
 
 
 def name(what: str, value: object) -> str:
@@ -48,11 +48,11 @@ def state(value: object, group: object) -> TaskState:
 
 
 def state_or_any(value: object, group: object, where: TaskFilter) -> TaskState | None:
-    """Only a tag finds tasks in every state at once."""
+    """Only a tag or a fair key finds tasks in every state at once."""
     if value is not None:
         return state(value, group)
-    if not where.tag or group is not None:
-        raise UsageError("name a state. Only with a tag, and no group, can it be left out.")
+    if not where.spans_states or group is not None:
+        raise UsageError("name a state. Only with a tag or a fair key, and no group, can it be left out.")
     return None
 
 
