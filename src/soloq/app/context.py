@@ -1,4 +1,4 @@
-"""`current()`: information about the running attempt, and its progress and result."""
+"""`current()`: information about the running attempt, and its progress, events and result."""
 
 from __future__ import annotations
 
@@ -103,6 +103,13 @@ class TaskContext(ABC):
     @abstractmethod
     def write_result(self, value: Any) -> None:
         """Replace the task's result: bytes as they are, anything else as JSON. It does not block."""
+
+    @abstractmethod
+    def emit(self, value: Any) -> None:
+        """Add a value, as JSON, to the stream that `handle.stream()` reads. A step's go to its run's stream.
+
+        It does not wait for Redis, unless a whole stream's worth of events is still unsent.
+        """
 
     @abstractmethod
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:

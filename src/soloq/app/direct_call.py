@@ -11,6 +11,7 @@ from typing import Any
 
 from soloq.app.context import CURRENT, TaskContext
 from soloq.errors import UsageError
+from soloq.features.streams import values as streams
 from soloq.model.options import Options
 from soloq.model.task import Task
 from soloq.store.ids import new_id
@@ -97,6 +98,10 @@ class DirectCall(TaskContext):
 
     def write_result(self, value: Any) -> None:
         """There is no stored task to write to."""
+
+    def emit(self, value: Any) -> None:
+        """There is no stream to add to, but a value that a worker would refuse is refused."""
+        streams.encode(value)
 
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
         """There is no stored task to write to."""
