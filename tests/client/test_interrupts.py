@@ -139,7 +139,7 @@ def test_a_thread_that_waits_and_then_sends_for_others_is_interrupted_at_every_o
 
         combiner = Combiner(call, lambda _: OutcomeUnknownError(), width=1, patience=600)
         first = pool.submit(combiner.run, "key", "first")
-        wait_for(lambda: combiner.leaders, "the first call")
+        wait_for(lambda: combiner.senders, "the first call")
         others = {item: pool.submit(run_after_the_victim, item) for item in "ab"}
         pool.submit(open_the_gate)
         struck = interrupted_at(step, lambda: combiner.run("key", "victim"), "opcode")
@@ -158,18 +158,12 @@ def test_a_thread_that_waits_and_then_sends_for_others_is_interrupted_at_every_o
         pool.shutdown(wait=False)
 
 
-@pytest.fixture(params=["installed", "as in redis-py 5.2"])
-def any_parser(request, monkeypatch):
-    if request.param != "installed":
-        monkeypatch.setattr("redis._parsers.hiredis.TimeoutError", TimeoutError, raising=False)
-
-
-def test_a_silent_server_is_not_taken_for_an_alarm(proxy, any_parser):
+def test_a_silent_server_is_not_taken_for_an_alarm(proxy):
     with proxy.held(), Client(proxy.url, redis_timeout=0.2) as client, pytest.raises(StoreUnavailableError):
         client.enqueue(Task("t"))
 
 
-def test_an_alarms_own_timeout_error_reaches_the_caller(remote, proxy, redis, any_parser):
+def test_an_alarms_own_timeout_error_reaches_the_caller(remote, proxy, redis):
     def alarm(*_):
         raise TimeoutError("the alarm")
 

@@ -63,7 +63,7 @@ def test_a_proxy_with_no_server_behind_it_is_tried_a_few_times_and_nothing_is_wr
 
 
 def test_an_enqueue_after_a_long_rest_knows_that_nothing_reached_the_dead_server(tmp_path, monkeypatch):
-    monkeypatch.setattr("soloq.store.connection.sync_driver.TRUSTED_REST", 0)
+    monkeypatch.setattr("soloq.store.connection.sync_driver.IDLE_CHECK_AFTER", 0)
     with RedisServer(tmp_path) as server, Client(server.url, redis_timeout=0.5) as client:
         Client(server.url).enqueue(Task("t"))
         client.ping()

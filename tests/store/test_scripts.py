@@ -46,24 +46,6 @@ def test_a_module_runs_once_and_only_when_it_is_reached(assemble, call, redis):
     assert redis.getdel(Q + "loads") == b"1"
 
 
-def test_a_script_can_leave_out_the_modules_that_load_on_first_use(assemble, call):
-    whole = assemble(
-        "local eager = require('eager')\nif request then\n  return require('lazy')\nend\nreturn eager",
-        eager="return 1",
-        lazy="return 2",
-    )
-    lean = Script("main", lazy_modules=False)
-    assert (call(whole), call(whole, True), call(lean)) == (1, 2, 1)
-    with pytest.raises(StoreError, match=r"main\.lua:3: this script leaves out lazy"):
-        call(lean, True)
-
-
-def test_a_script_has_only_the_functions_of_the_prelude_that_it_uses(assemble):
-    source = assemble("respect_maxmemory()").source
-    assert b"function respect_maxmemory" in source
-    assert b"function ignore_maxmemory" not in source
-
-
 def test_a_module_has_its_own_scope(assemble, call):
     main = assemble("local other = require('other')\nreturn hidden", other="local hidden = 1\nreturn {}")
     with pytest.raises(StoreError, match="hidden"):

@@ -174,7 +174,7 @@ def test_a_short_task_does_not_wait_behind_a_long_one(app, ten_ahead, monkeypatc
     def handle(task):
         ran.append((int(task.payload), current().retried))
         if task.payload == b"1":
-            held.append(len(worker.engine.exchanger.held))
+            held.append(worker.engine.exchanger.claimed)
             release.wait(60)
 
     async def block(task):
@@ -188,7 +188,7 @@ def test_a_short_task_does_not_wait_behind_a_long_one(app, ten_ahead, monkeypatc
         finally:
             release.set()
         wait_for(lambda: counts(app) == (0, 0), "the rest to run")
-    assert held[0] > 1
+    assert held[0] > 2
     assert ran == [(number, 0) for number in range(30)]
 
 

@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from soloq import Task, current
+from soloq.worker.claiming.ahead import Pace
 from tests.support.handlers import counters, each_kind, gate, handle, handle_until, reaches
 from tests.support.servers import wait_for
 from tests.support.workers import burst, serving
@@ -26,8 +27,10 @@ def fill(client, count, *queues):
     client.enqueue_many(Task("t", queue=queue) for queue in queues for _ in range(count))
 
 
-@pytest.mark.parametrize("concurrency", [1, 10])
-def test_queues_are_served_in_proportion_to_their_weights(app, client, ran, concurrency):
+@pytest.mark.parametrize(("concurrency", "ahead"), [(1, 0), (10, 0), (4, 6)])
+def test_queues_are_served_in_proportion_to_their_weights(app, client, ran, monkeypatch, concurrency, ahead):
+    # Shares are exact to within a batch, and the size of that would otherwise depend on this machine's speed.
+    monkeypatch.setattr(Pace, "note_reply", lambda pace, _: vars(pace).update(ahead=ahead, quick_types=["t"]))
     fill(client, 400, "low", "mid", "high")
     burst(app, queues={"low": 1, "mid": 3, "high": 6}, concurrency=concurrency, max_tasks=400)
     assert Counter(ran) == pytest.approx({"low": 40, "mid": 120, "high": 240}, abs=12)

@@ -15,7 +15,7 @@ def blocked_in(redis):
     return sorted(client["cmd"] for client in redis.client_list() if "b" in client["flags"])
 
 
-def test_workers_that_woke_in_vain_stand_by_while_one_or_two_watch(app, redis, monkeypatch):
+def test_workers_that_lost_a_claim_race_stand_by_while_one_or_two_watch(app, redis, monkeypatch):
     monkeypatch.setattr(idle_watcher, "_BLOCK_SECONDS", 600)
     app.handler("t")(lambda task: None)
     with ExitStack() as workers:
@@ -60,4 +60,4 @@ def test_a_worker_on_standby_finds_a_task_though_nobody_watches(client):
 
 
 def test_a_wait_that_runs_out_was_not_in_vain(client):
-    assert not client.store.run(exchange(client.store, "default", "idle", [], 1, wait=0.01)).woke_in_vain
+    assert not client.store.run(exchange(client.store, "default", "idle", [], 1, wait=0.01)).lost_claim_race

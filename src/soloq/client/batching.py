@@ -80,7 +80,7 @@ class ThreadBatcher:
         self._sends_alone = False
 
     def enqueue(self, queue: str, prepared: PreparedTask) -> EnqueueConflict | None:
-        if self._sends_alone or self._combiner.leaders:
+        if self._sends_alone or self._combiner.senders:
             return self._combiner.run(queue, prepared)
         # A program with one caller at a time has nothing to combine.
         try:

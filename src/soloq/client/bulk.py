@@ -23,6 +23,7 @@ from soloq.model.task import Task
 from soloq.model.unique import Unique
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
+from soloq.store.ids import new_ids
 from soloq.store.operations.enqueue import EnqueueConflict, PreparedTask, enqueue, prepare_task
 from soloq.store.store import Store
 
@@ -34,7 +35,9 @@ _MOST_SPREAD = 20
 class _Chunk:
     def __init__(self, store: Store, tasks: list[Task]) -> None:
         self._store = store
-        self._pairs = [(task, prepare_task(store, task)) for task in tasks]
+        self._pairs = [
+            (task, prepare_task(store, task, id)) for task, id in zip(tasks, new_ids(), strict=False)
+        ]
         by_queue: defaultdict[str, list[PreparedTask]] = defaultdict(list)
         for task, prepared in self._pairs:
             by_queue[task.options.queue].append(prepared)

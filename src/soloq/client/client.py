@@ -6,6 +6,7 @@ import inspect
 from collections.abc import AsyncIterable, Callable, Iterable
 from contextlib import contextmanager
 from functools import partial
+from os import getpid
 from typing import Any, Self, TypeVar, Unpack
 from uuid import UUID
 
@@ -29,7 +30,6 @@ from soloq.model.validation import Duration
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.enqueue import prepare_task
-from soloq.store.pid import getpid
 from soloq.store.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])

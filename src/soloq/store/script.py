@@ -1,8 +1,7 @@
 """Assembles a Lua script from the modules that it requires, since Redis has no `require` of its own.
 
 Every module becomes one branch of a single function, which runs that branch on the module's first use.
-So a module has its own scope, and a call pays little for a module that it does not reach. A script with no
-such modules needs no loader, and runs each in turn.
+So a module has its own scope, and a call pays little for a module that it does not reach.
 """
 
 from __future__ import annotations
@@ -38,9 +37,7 @@ local function require(number)
   return exports
 end
 function define_module(module_number)"""
-_END_LOADER = "end\nend\nlocal module_0 = define_module(0)"
-_FINISH = "commit()\nreturn module_0"
-_FUNCTION = re.compile(r"^local function (\w+).*\n(?:  .*\n)+end$", re.M)
+_FINISH = "end\nend\nlocal reply = define_module(0)\ncommit()\nreturn reply"
 
 
 class AssemblyError(Exception):
@@ -97,7 +94,7 @@ def _literal(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _reachable(entry: str, lazy_modules: bool) -> dict[str, _Module]:
+def _reachable(entry: str) -> dict[str, _Module]:
     """The prelude, the entry and all that it may require. Nearer ones come first, and so are found sooner."""
     modules: dict[str, _Module] = {}
     names = [_PRELUDE, entry]
@@ -105,15 +102,14 @@ def _reachable(entry: str, lazy_modules: bool) -> dict[str, _Module]:
         if (path := module_path(name)) is None:
             raise AssemblyError(f"there is no script {name!r}")
         modules[name] = _read_module(path)
-        requires = modules[name].requires.items()
-        names += [other for other, at_once in requires if other not in names and (at_once or lazy_modules)]
+        names += [other for other in modules[name].requires if other not in names]
     return modules
 
 
-def _load_order(modules: dict[str, _Module]) -> list[str]:
+def _check_for_cycles(modules: dict[str, _Module]) -> None:
     eager = {name: [other for other, at_once in m.requires.items() if at_once] for name, m in modules.items()}
     try:
-        return list(TopologicalSorter(eager).static_order())
+        TopologicalSorter(eager).prepare()
     except CycleError as error:
         cycle = " -> ".join(reversed(error.args[1]))
         raise AssemblyError(
@@ -121,44 +117,28 @@ def _load_order(modules: dict[str, _Module]) -> list[str]:
         ) from None
 
 
-def _without_unused_functions(prelude: str, modules: dict[str, _Module]) -> str:
-    """Redis would create them on every call. Their lines stay, so that errors name the right ones."""
-    text = "".join(module.text for module in modules.values())
-    return _FUNCTION.sub(lambda f: f[0] if text.count(f[1]) > 1 else "\n" * f[0].count("\n"), prelude)
-
-
-def _assemble(entry: str, lazy_modules: bool) -> _Assembly:
-    modules = _reachable(entry, lazy_modules)
+def _assemble(entry: str) -> _Assembly:
+    modules = _reachable(entry)
     numbers = {name: number for number, name in enumerate(modules, -1)}
-    order = _load_order(modules)
-    has_loader = lazy_modules and not all(all(module.requires.values()) for module in modules.values())
+    _check_for_cycles(modules)
     lines: list[str] = []
     starts = []
 
     def resolve(token: re.Match[str]) -> str:
         if (name := token["module"]) is None:
             return _literal(getattr(constants, token["constant"])) if token["constant"] else token[0]
-        if name not in numbers:
-            return f"error('this script leaves out {name}')"
-        return f"require({numbers[name]})" if has_loader else f"module_{numbers[name]}"
+        return f"require({numbers[name]})"
 
     def add(name: str, text: str) -> None:
         starts.append((len(lines) + 1, modules[name].path))
         lines.extend(_TOKEN.sub(resolve, text).split("\n"))
 
-    add(_PRELUDE, _without_unused_functions(modules[_PRELUDE].text, modules))
+    add(_PRELUDE, modules[_PRELUDE].text)
     del modules[_PRELUDE]
-    if has_loader:
-        lines += _LOADER.format(slots=", ".join(["false"] * (len(modules) - 1))).split("\n")
-        for name, module in modules.items():
-            lines.append(f"{'if' if name == entry else 'elseif'} module_number == {numbers[name]} then")
-            add(name, module.text)
-        lines.append(_END_LOADER)
-    else:
-        for name in filter(modules.__contains__, order):
-            lines.append(f"local module_{numbers[name]} = (function()")
-            add(name, modules[name].text)
-            lines.append("end)()")
+    lines += _LOADER.format(slots=", ".join(["false"] * (len(modules) - 1))).split("\n")
+    for name, module in modules.items():
+        lines.append(f"{'if' if name == entry else 'elseif'} module_number == {numbers[name]} then")
+        add(name, module.text)
     return _Assembly("\n".join([*lines, _FINISH]), starts)
 
 
@@ -167,9 +147,6 @@ class Script:
 
     `adds_tasks` says that it may give a queue its first task, so a call also puts the queue in the list of
     queues. The script cannot, because that key is in another slot.
-
-    Without `lazy_modules` it lacks those that are required inside functions. That makes a quicker script
-    for requests that are known not to reach them.
     """
 
     def __init__(
@@ -179,9 +156,7 @@ class Script:
         writes: bool = True,
         replicated: bool = False,
         adds_tasks: bool = False,
-        lazy_modules: bool = True,
     ) -> None:
-        self._lazy_modules = lazy_modules
         self.adds_tasks = adds_tasks
         self.name = name
         self.writes = writes
@@ -189,7 +164,7 @@ class Script:
 
     @cached_property
     def _assembly(self) -> _Assembly:
-        return _assemble(self.name, self._lazy_modules)
+        return _assemble(self.name)
 
     @cached_property
     def source(self) -> bytes:

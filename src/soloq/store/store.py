@@ -21,7 +21,6 @@ from soloq.store.connection.endpoint import RepeatedCommand
 from soloq.store.connection.link import Link, raise_on_error
 from soloq.store.connection.operation import Command, ErrorReply, Operation, T
 from soloq.store.connection.session import Sender, Session, Settings, checked_prefix
-from soloq.store.pid import getpid
 from soloq.store.script import Script
 
 _ROUTE = "route"
@@ -89,7 +88,8 @@ class Store:
         session = self._opened.get(None)
         if session is None:
             return self._opened.setdefault(None, self._open())
-        if session.pid != getpid():
+        # A server such as uWSGI forks from C, which runs no Python hook, so only the pid tells of a fork.
+        if session.pid != os.getpid():
             _inherited.append(session)
             self._opened = {}
             return self.session
@@ -245,7 +245,7 @@ class Store:
         blocks: float,
         wanted_replies: int | slice,
     ) -> Operation[Any]:
-        session = self.session
+        session = self._opened.get(None) or self.session
         borrowed = sender is None
         if sender is None:
             try:

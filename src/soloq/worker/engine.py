@@ -12,7 +12,6 @@ from typing import Any
 
 from soloq.app.app import App
 from soloq.errors import StoreError
-from soloq.store.connection.spinning import WORKER_SPIN
 from soloq.store.operations.heartbeat import Order
 from soloq.worker.background import Background, Health, wait_for_event
 from soloq.worker.builtin_services import BUILTIN_SERVICES
@@ -163,7 +162,6 @@ class Engine:
                 service.on_status_changed(status)
 
     async def serve(self, on_started: Callable[[], None]) -> None:
-        self.store.session.async_driver().spin = WORKER_SPIN
         async with self.started():
             if self.status == "active":
                 self._intake.spawn(self._take_in())

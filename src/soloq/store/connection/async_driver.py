@@ -1,4 +1,4 @@
-"""Run operations on redis-py's asyncio connections."""
+"""Run operations on asyncio connections."""
 
 from __future__ import annotations
 
@@ -13,25 +13,23 @@ from time import monotonic
 from typing import Any, TypeAlias
 
 import redis.asyncio
-from redis.asyncio.connection import DefaultParser
 
 from soloq.errors import StoreError
 from soloq.store.connection.endpoint import (
-    CHUNK,
     HUNG_UP,
     NETWORK_ERRORS,
     SILENCE,
+    Connection,
     Endpoint,
     Endpoints,
-    ParserHooks,
     describe,
     pack,
     silence_allowed,
 )
 from soloq.store.connection.operation import (
+    IDLE_CHECK_AFTER,
     MOST_IDLE,
     MOST_SHARED,
-    TRUSTED_REST,
     ConnectionLost,
     Node,
     Operation,
@@ -39,7 +37,7 @@ from soloq.store.connection.operation import (
     Sleep,
     T,
 )
-from soloq.store.connection.spinning import CLIENT_SPIN, SpinTrials
+from soloq.store.connection.redis_py import CHUNK, new_connection, transport_of
 
 # A timer can run before the loop has read what arrived while it was blocked, so silence is checked twice.
 _SECOND_CHECK = 0.005
@@ -48,36 +46,22 @@ _Waiting: TypeAlias = tuple[asyncio.Future[list[Any]], bytes, int, float]
 """Where a pipeline's replies go, its bytes, its number of replies, and its timeout."""
 
 
-class _Parser(ParserHooks, DefaultParser):  # type: ignore[misc,valid-type]
-    transport: asyncio.Transport | None = None
-
-    def on_connect(self, connection: Any) -> None:
-        super().on_connect(connection)
-        self.transport = connection._writer.transport
-
-    def is_open(self) -> bool:
-        return not (self.transport is None or self.transport.is_closing() or self._stream.at_eof())
-
-    async def read_from_socket(self) -> Any:
-        received = await super().read_from_socket()
-        self.active_at = monotonic()
-        return received
-
-
-class AsyncConnection:
+class AsyncConnection(Connection, asyncio.Protocol):
     """Carries one pipeline at a time. Only silence ends a request."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        endpoint.check_backoff()
-        self.parser = _Parser(endpoint)
+        super().__init__(endpoint)
+        self.transport: asyncio.Transport | None = None
         self.silent = False
-        self._endpoint = endpoint
         self._redis: Any = None
         self._timeout = self._timer_at = inf
         self._timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
-        self._spins, self._spin_until = SpinTrials(), 0.0
-        self._is_spinning = False
+        self._answered: asyncio.Future[list[Any]] | None = None
+        self._replies: list[Any] = []
+        self._count = 0
+        self._unsent = memoryview(b"")
+        self._may_write = True
 
     async def open(self, timeout: float) -> None:
         endpoint, node = self._endpoint, self._endpoint.node
@@ -85,55 +69,86 @@ class AsyncConnection:
             async with asyncio.timeout(timeout):
                 if node.credential_provider:
                     node = await asyncio.to_thread(endpoint.signed_node)
-                self._redis = endpoint.new_connection(redis.asyncio, node, self.parser, None)
+                self._redis = new_connection(redis.asyncio, node, None, endpoint.certified_as)
                 await self._redis.connect()
-            self.parser.signed_in = True
-            greeting = endpoint.greeting
-            endpoint.check_greeting(await self.request(pack(greeting), len(greeting), timeout))
+                await self._redis.send_packed_command([pack(endpoint.greeting)], False)
+                endpoint.check_greeting([await self._read_greeting() for _ in endpoint.greeting])
         except NETWORK_ERRORS as error:
             if self._redis is None:
                 raise ConnectionLost("the credential provider gave no answer in time", sent=False) from None
-            raise endpoint.failed_to_connect(TimeoutError() if self.silent else error) from None
+            raise endpoint.failed_to_connect(error) from None
+        self.transport = transport_of(self._redis)
+        self.transport.set_protocol(self)
 
-    async def request(self, packed: bytes, count: int, timeout: float, spin: float = 0) -> list[Any]:
-        connection, parser = self._redis, self.parser
-        self._timeout, parser.active_at = timeout, monotonic()
-        if parser.active_at + timeout < self._timer_at:
+    async def _read_greeting(self) -> Any:
+        try:
+            return await self._redis.read_response()
+        except redis.ResponseError as error:
+            return error
+
+    def is_open(self) -> bool:
+        return self.transport is not None and not self.transport.is_closing()
+
+    def request(self, packed: bytes, count: int, timeout: float) -> asyncio.Future[list[Any]]:
+        if self.transport is None or self.transport.is_closing():
+            raise ConnectionResetError(HUNG_UP)
+        self._timeout, self.active_at = timeout, monotonic()
+        if self.active_at + timeout < self._timer_at:
             self._check_silence_in(timeout)
-        for start in range(0, len(packed), CHUNK):
-            if not parser.is_open():
-                raise ConnectionResetError(HUNG_UP)
-            await connection.send_packed_command((packed[start : start + CHUNK],), False)
-            parser.active_at = monotonic()
-        if spin and self._spins.is_due():
-            self._spin_until = parser.active_at + spin
-            if not self._is_spinning:
-                self._spin()
-        replies = [await parser.read_response() for _ in range(count)]
-        if self._spin_until:
-            self._spins.note(answered=parser.active_at <= self._spin_until)
-            self._spin_until = 0
-        self._timeout = inf
-        return replies
+        self._count, self._answered = count, (answered := self._loop.create_future())
+        if len(packed) <= CHUNK:
+            self.transport.write(packed)
+        else:
+            self._unsent = memoryview(packed)
+            self._write()
+        return answered
 
-    def _spin(self) -> None:
-        """While it has a callback to run, the loop polls its sockets and does not sleep."""
-        self._is_spinning = monotonic() < self._spin_until
-        if self._is_spinning:
-            self._loop.call_soon(self._spin)
+    def _write(self) -> None:
+        while self._unsent and self._may_write and self.transport and self.is_open():
+            chunk, self._unsent = self._unsent[:CHUNK], self._unsent[CHUNK:] or memoryview(b"")
+            self.transport.write(chunk)
+            self.active_at = monotonic()
+
+    def pause_writing(self) -> None:
+        self._may_write = False
+
+    def resume_writing(self) -> None:
+        self._may_write, self.active_at = True, monotonic()
+        self._loop.call_soon(self._write)
+
+    def data_received(self, data: bytes) -> None:
+        self.active_at = monotonic()
+        if (answered := self._answered) is None or answered.done():
+            self._abort()
+            return
+        try:
+            self._reader.feed(data)
+            while (reply := self._reader.gets()) is not False:
+                self._replies.append(reply)
+        except redis.InvalidResponse as error:
+            answered.set_exception(error)
+            return
+        if len(self._replies) >= self._count:
+            answered.set_result(self._replies)
+            self._answered, self._replies, self._timeout = None, [], inf
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._answered is not None and not self._answered.done():
+            self._answered.set_exception(error or ConnectionResetError(HUNG_UP))
+
+    def eof_received(self) -> None:
+        self._abort()
 
     def _check_silence_in(self, seconds: float, *, again: bool = False) -> None:
         """One timer serves many requests, since a timer each would cost a tenth of a request."""
         if self._timer is not None:
             self._timer.cancel()
         self._timer_at = monotonic() + seconds
-        self._timer = asyncio.get_running_loop().call_later(
-            seconds, self._check_silence, again, context=Context()
-        )
+        self._timer = self._loop.call_later(seconds, self._check_silence, again, context=Context())
 
     def _check_silence(self, again: bool) -> None:
         self._timer_at = inf
-        left = self.parser.active_at + self._timeout - monotonic()
+        left = self.active_at + self._timeout - monotonic()
         if left <= 0 and again:
             self.silent = True
             self._abort()
@@ -142,8 +157,8 @@ class AsyncConnection:
 
     def _abort(self) -> None:
         # A mere close would wait to send what is buffered, for ever if the server is silent.
-        if self.parser.transport is not None:
-            self.parser.transport.abort()
+        if self.transport is not None:
+            self.transport.abort()
 
     async def close(self) -> None:
         if self._timer is not None:
@@ -187,8 +202,6 @@ class AsyncDriver:
         self._senders: set[asyncio.Task[None]] = set()
         self._closer: AsyncGenerator[None, None] | None = None
         self._used_at = inf
-        self.spin = CLIENT_SPIN
-        """How long the loop may stay awake for a reply."""
 
     async def run(self, operation: Operation[T]) -> T:
         if self._closer is None:
@@ -209,11 +222,11 @@ class AsyncDriver:
             return stop.value  # type: ignore[no-any-return]
 
     async def _send(self, send: Send) -> list[Any]:
-        if monotonic() - self._used_at > TRUSTED_REST:
+        if (now := monotonic()) - self._used_at > IDLE_CHECK_AFTER:
             # The loop may not have run meanwhile. It takes two passes to notice a closed connection.
             await asyncio.sleep(0)
             await asyncio.sleep(0)
-        self._used_at = monotonic()
+        self._used_at = now
         node, pool = send.node, self._pools[send.node]
         pipeline = pack(send.commands), len(send.commands), send.timeout
         if send.alone:
@@ -224,7 +237,7 @@ class AsyncDriver:
             return await future
         pool.shared += 1
         try:
-            return await self._request(node, pool, *pipeline, self.spin)
+            return await self._request(node, pool, *pipeline)
         finally:
             self._hand_over(node, pool)
 
@@ -253,19 +266,17 @@ class AsyncDriver:
         finally:
             self._hand_over(node, pool)
 
-    async def _request(
-        self, node: Node, pool: _Pool, packed: bytes, count: int, timeout: float, spin: float = 0
-    ) -> list[Any]:
+    async def _request(self, node: Node, pool: _Pool, packed: bytes, count: int, timeout: float) -> list[Any]:
         idle = pool.idle
-        while idle and not (idle[-1].parser.is_current() and idle[-1].parser.is_open()):
+        while idle and not (idle[-1].is_current() and idle[-1].is_open()):
             await idle.pop().close()
         connection = idle.pop() if idle else AsyncConnection(self._endpoints[node])
         sent = False
         try:
-            if not connection.parser.signed_in:
+            if connection.transport is None:
                 await connection.open(timeout)
             sent = True
-            replies = await connection.request(packed, count, silence_allowed(timeout, packed), spin)
+            replies = await connection.request(packed, count, silence_allowed(timeout, packed))
         except BaseException as error:
             # Hanging up also withdraws a command that is blocked in Redis.
             await connection.close()

@@ -38,7 +38,7 @@ class Wakeup:
 
 
 class _Caller:
-    __slots__ = ("answer", "carriers", "item", "key", "left", "passengers", "since", "thread", "wakeup")
+    __slots__ = ("answer", "batch", "item", "key", "returned", "since", "taken_by", "thread", "wakeup")
 
     def __init__(self, key: Any, item: Any) -> None:
         self.key = key
@@ -46,23 +46,23 @@ class _Caller:
         self.thread = threading.get_ident()
         self.since = 0.0
         self.answer = _UNANSWERED
-        self.carriers: list[_Caller] = []
-        self.passengers: Sequence[_Caller] = ()
+        self.taken_by: list[_Caller] = []
+        self.batch: Sequence[_Caller] = ()
         self.wakeup: Wakeup | None = None
-        self.left = False
+        self.returned = False
 
-    def claim(self, carrier: _Caller) -> bool:
-        """Only the first to claim a waiting caller may send its item."""
-        self.carriers.append(carrier)
-        return self.carriers[0] is carrier
+    def take(self, sender: _Caller) -> bool:
+        """Whether `sender` is the first to ask for this caller's item, and so is the one to send it."""
+        self.taken_by.append(sender)
+        return self.taken_by[0] is sender
 
     def wake(self) -> None:
         if self.wakeup is not None:
             self.wakeup.set()
 
 
-_NOBODY_ELSE = _Caller(None, None)
-"""The carrier of a caller that sends its own item, or has given up."""
+_ITSELF = _Caller(None, None)
+"""Takes the item of a caller that sends it itself, or has given up, so that nobody else can."""
 
 
 class Combiner(Generic[K, Item, R]):
@@ -88,109 +88,109 @@ class Combiner(Generic[K, Item, R]):
         self._fit = fit
         self._width = range(width)
         self._patience = patience
-        self.leaders: dict[tuple[K, int], _Caller] = {}
-        """The callers whose calls are under way."""
+        self.senders: dict[tuple[K, int], _Caller] = {}
+        """The callers whose calls are under way, by key and by a number below `width`."""
         self._waiting: dict[_Caller, None] = {}
 
     def run(self, key: K, item: Item) -> R:
         me = _Caller(key, item)
         try:
             try:
-                result = self._wait_or_lead(me)
+                result = self._wait_or_send(me)
             except Exception as error:
-                self._leave(me, error)
+                self._on_return(me, error)
                 raise
-            # One whose item another sent has nothing to hand over, unless it was given the lead meanwhile.
-            if me.answer is _UNANSWERED or me in self.leaders.values():
-                self._leave(me, None)
+            # If another thread sent the item there is nothing to pass on, unless this one was made a sender.
+            if me.answer is _UNANSWERED or me in self.senders.values():
+                self._on_return(me, None)
         except BaseException as error:
-            # Again, in case it was the leaving that was interrupted.
-            self._leave(me, error)
+            # Again, in case the first call was interrupted.
+            self._on_return(me, error)
             raise
         return result
 
     def fail_waiting(self, key: K, error: Callable[[], BaseException]) -> None:
         """Give an error to each caller whose item has not been sent."""
         nobody = _Caller(key, None)
-        nobody.left = True
+        nobody.returned = True
         for other in list(self._waiting):
-            if other.key == key and other.claim(nobody):
+            if other.key == key and other.take(nobody):
                 self._waiting.pop(other, None)
                 other.answer = error()
                 other.wake()
 
-    def _wait_or_lead(self, me: _Caller) -> R:
-        if self._take_lead(me, self._patience):
-            return self._lead(me)
+    def _wait_or_send(self, me: _Caller) -> R:
+        if self._become_sender(me, self._patience):
+            return self._send(me)
         wakeup = me.wakeup = Wakeup()
         self._waiting[me] = None
         while me.answer is _UNANSWERED:
-            if not me.carriers and self._take_lead(me, 2 * self._patience):
-                if me.claim(_NOBODY_ELSE):
+            if not me.taken_by and self._become_sender(me, 2 * self._patience):
+                if me.take(_ITSELF):
                     self._waiting.pop(me, None)
-                    return self._lead(me)
-                self._pass_lead(me)
+                    return self._send(me)
+                self._pass_on(me)
             wakeup.wait(self._patience)
-            if me.carriers and me.carriers[0].left and me.answer is _UNANSWERED:
+            if me.taken_by and me.taken_by[0].returned and me.answer is _UNANSWERED:
                 raise self._shared_error(None)
         if isinstance(me.answer, BaseException):
             raise me.answer
         return me.answer  # type: ignore[no-any-return]
 
-    def _take_lead(self, me: _Caller, patience: float) -> bool:
+    def _become_sender(self, me: _Caller, patience: float) -> bool:
         now = me.since = monotonic()
         for place in self._width:
-            leader = self.leaders.setdefault((me.key, place), me)
-            if leader is me:
+            sender = self.senders.setdefault((me.key, place), me)
+            if sender is me:
                 return True
             # A signal handler or a finaliser must not wait behind the call that it interrupted.
-            if leader.left or leader.thread == me.thread or now - leader.since >= patience:
-                self.leaders[me.key, place] = me
+            if sender.returned or sender.thread == me.thread or now - sender.since >= patience:
+                self.senders[me.key, place] = me
                 return True
         return False
 
-    def _lead(self, me: _Caller) -> R:
+    def _send(self, me: _Caller) -> R:
         if not self._waiting:
             return self._call(me.key, [me.item])[0]
-        others = [other for other in list(self._waiting) if other.key == me.key and not other.carriers]
-        me.passengers = others[: self._fit([me.item] + [other.item for other in others]) - 1]
-        me.passengers = [other for other in me.passengers if other.claim(me)]
-        for other in me.passengers:
+        others = [other for other in list(self._waiting) if other.key == me.key and not other.taken_by]
+        me.batch = others[: self._fit([me.item] + [other.item for other in others]) - 1]
+        me.batch = [other for other in me.batch if other.take(me)]
+        for other in me.batch:
             self._waiting.pop(other, None)
-        own, *results = self._call(me.key, [me.item] + [other.item for other in me.passengers])
-        for other, result in zip(me.passengers, results, strict=True):
+        own, *results = self._call(me.key, [me.item] + [other.item for other in me.batch])
+        for other, result in zip(me.batch, results, strict=True):
             other.answer = result
         return own
 
-    def _leave(self, me: _Caller, error: BaseException | None) -> None:
+    def _on_return(self, me: _Caller, error: BaseException | None) -> None:
         if me.wakeup is not None and me.answer is _UNANSWERED:
-            me.claim(_NOBODY_ELSE)
+            me.take(_ITSELF)
             self._waiting.pop(me, None)
-        for other in me.passengers:
-            if other.answer is _UNANSWERED and other.carriers and other.carriers[0] is me:
+        for other in me.batch:
+            if other.answer is _UNANSWERED and other.taken_by and other.taken_by[0] is me:
                 self._waiting.pop(other, None)
                 other.answer = self._shared_error(error)
             other.wake()
-        me.left = True
-        me.passengers = ()
-        self._pass_lead(me)
+        me.returned = True
+        me.batch = ()
+        self._pass_on(me)
 
-    def _pass_lead(self, me: _Caller) -> None:
+    def _pass_on(self, me: _Caller) -> None:
         for place in self._width:
-            if self.leaders.get((me.key, place)) is me:
+            if self.senders.get((me.key, place)) is me:
                 # Straight to one that waits, so that those just answered line up behind it.
                 while self._waiting and (other := self._next_waiting(me.key)):
-                    self.leaders[me.key, place] = other
+                    self.senders[me.key, place] = other
                     other.wake()
-                    if not other.carriers:
+                    if not other.taken_by:
                         return
-                self.leaders.pop((me.key, place), None)
-        # One may have begun to wait just now, or an interrupt may have cost the new leader its wake-up.
+                self.senders.pop((me.key, place), None)
+        # One may have begun to wait just now, or an interrupt may have cost the new sender its wake-up.
         if self._waiting and me.answer is _UNANSWERED and (other := self._next_waiting(me.key)):
             other.wake()
 
     def _next_waiting(self, key: K) -> _Caller | None:
         for other in list(self._waiting):
-            if other.key == key and not other.carriers:
+            if other.key == key and not other.taken_by:
                 return other
         return None

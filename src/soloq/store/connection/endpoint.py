@@ -1,35 +1,25 @@
-"""What sync and async callers share: how redis-py connects to one address, and when to reconnect.
-
-Only redis-py's bare connections are used. Unlike its clients, they never send a command again by themselves.
-"""
+"""What sync and async callers share: the state of one address, when to reconnect, and packing."""
 
 from __future__ import annotations
 
-import inspect
-import os
 import random
 import re
-import socket
 import ssl
-import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from functools import cache, cached_property
+from functools import cached_property, partial
 from math import inf
 from time import monotonic
 from typing import Any
 
 import hiredis
 import redis
-import redis.asyncio
-from redis.exceptions import RedisError, ResponseError
+from redis.exceptions import InvalidResponse, RedisError, ResponseError
 
 from soloq.errors import StoreError
 from soloq.store.connection import credentials
-from soloq.store.connection.operation import TRANSIENT_ERRORS, Command, ConnectionLost, ErrorReply, Node, Tls
+from soloq.store.connection.operation import TRANSIENT_ERRORS, Command, ConnectionLost, ErrorReply, Node
+from soloq.store.connection.redis_py import CHUNK
 
-CHUNK = 64 * 1024
-"""Bytes move in pieces of this size, and each piece that moves shows that the connection is alive."""
 SILENCE = "no reply in time"
 HUNG_UP = "the server closed the connection"
 NETWORK_ERRORS = (OSError, RedisError)
@@ -38,8 +28,6 @@ NETWORK_ERRORS = (OSError, RedisError)
 _INSIDE_SCRIPT = re.compile(r"Error running script [^:]*: (?:@user_script: ?\d+: )+-?([A-Z]{3,}) (.*)", re.S)
 _NOT_PRIMARY = frozenset(("READONLY", "UNBLOCKED", "MASTERDOWN"))
 _ADDRESS_MISMATCH, _NAME_MISMATCH = 64, 62  # OpenSSL's codes
-# redis-py 8 would read its own version from disk for each connection.
-_NO_DRIVER_INFO = {"driver_info": None} if redis.VERSION >= (8,) else {}
 _FIRST_BACKOFF = 0.005
 _HIDDEN_BYTES, _HIDDEN_BYTES_PER_SECOND = 8e6, 1e6
 
@@ -59,7 +47,8 @@ class Endpoint:
         self._longest_backoff = longest_backoff
         self._backoff = self._retry_at = 0.0
         self._cause = ""
-        self._certified_as: str | None = None
+        self.certified_as: str | None = None
+        """The name on the server's certificate, if that is not its address."""
 
     def check_backoff(self) -> None:
         """Raises ConnectionLost if it is too soon after a failed connection for another."""
@@ -76,37 +65,12 @@ class Endpoint:
             self._back_off(str(lost))
             raise
 
-    def new_connection(self, library: Any, node: Node, parser: ParserHooks, timeout: float | None) -> Any:
-        """An unopened connection to `signed_node()`. `library` is `redis` or `redis.asyncio`."""
-        options: dict[str, Any] = {
-            "db": node.db,
-            "username": node.username,
-            "password": node.password,
-            "socket_timeout": timeout,
-            "socket_connect_timeout": timeout,
-            "protocol": 2,
-            **_NO_DRIVER_INFO,
-            "parser_class": lambda socket_read_size: parser,
-        }
-        if node.port is None:
-            connection = library.UnixDomainSocketConnection(path=node.host, **options)
-        else:
-            options |= {"host": node.host, "port": node.port}
-            options |= {"socket_keepalive": True, "socket_keepalive_options": _tcp_options()}
-            if node.tls is None:
-                connection = library.Connection(**options)
-            else:
-                kind = _CERTIFIED_BY_NAME[library] if self._certified_as else library.SSLConnection
-                connection = kind(**options, **_tls_options(node.tls, library))
-                connection.address, connection.host = node.host, self._certified_as or node.host
-        # Otherwise it sends CLIENT SETINFO, which a user with few rights is denied.
-        connection.lib_name = connection.lib_version = connection.driver_info = None
-        return connection
-
     def check_greeting(self, replies: list[Any]) -> None:
         # A server that cannot save refuses PING too, but still serves reads.
-        if type(reply := replies[0]) is ErrorReply and reply.code not in ("NOPERM", "MISCONF"):
-            raise ResponseError(f"{reply.code} {reply.text}")
+        if isinstance(reply := replies[0], ResponseError) and not str(reply).startswith(
+            ("NOPERM", "MISCONF")
+        ):
+            raise reply
         self._backoff = 0.0
 
     def failed_to_connect(self, error: BaseException) -> Exception:
@@ -133,9 +97,9 @@ class Endpoint:
 
     def _untrusted(self, error: ssl.SSLCertVerificationError) -> Exception:
         if error.verify_code == _ADDRESS_MISMATCH and self.node.cluster_name:
-            self._certified_as = self.node.cluster_name
+            self.certified_as = self.node.cluster_name
             return ConnectionLost(error.verify_message, sent=False)
-        self._certified_as = None
+        self.certified_as = None
         remedy = (
             "Write the host in the URL as the certificate names it."
             if error.verify_code in (_ADDRESS_MISMATCH, _NAME_MISMATCH)
@@ -169,52 +133,26 @@ class Endpoints(dict[Node, Endpoint]):
         return self.setdefault(node, Endpoint(node, self._longest_backoff))
 
 
-class ParserHooks:
-    """Added to redis-py's parsers, to keep the code of an error reply, and to note when bytes last moved."""
+class Connection:
+    """What sync and async connections share."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(socket_read_size=CHUNK)  # type: ignore[call-arg]
+        endpoint.check_backoff()
         self._endpoint = endpoint
         self._generation = endpoint.generation
-        self.signed_in = False
+        self._reader = hiredis.Reader(
+            protocolError=InvalidResponse,
+            replyError=partial(endpoint.error_reply, generation=endpoint.generation),  # type: ignore[arg-type]
+        )
         self.active_at = monotonic()
+        """When bytes last moved."""
         self._renew_at = (
             self.active_at + credentials.RENEW_AFTER if endpoint.node.credential_provider else inf
         )
 
     def is_current(self) -> bool:
-        """Whether its connection may be used again."""
+        """Whether it may be used again."""
         return self._generation == self._endpoint.generation and monotonic() < self._renew_at
-
-    def parse_error(self, text: str) -> Any:
-        return self._endpoint.error_reply(text, self._generation) if self.signed_in else ResponseError(text)
-
-
-class _ToAddress(redis.Connection):
-    """Connects to `address`, while the TLS layer above checks the certificate against `host`."""
-
-    address: str
-
-    def _connect(self) -> Any:
-        name, self.host = self.host, self.address
-        try:
-            return super()._connect()  # type: ignore[no-untyped-call]
-        finally:
-            self.host = name
-
-
-class _SyncCertifiedByName(redis.SSLConnection, _ToAddress):
-    pass
-
-
-class _AsyncCertifiedByName(redis.asyncio.SSLConnection):
-    address: str
-
-    def _connection_arguments(self) -> dict[str, Any]:
-        return {**super()._connection_arguments(), "host": self.address, "server_hostname": self.host}
-
-
-_CERTIFIED_BY_NAME = {redis: _SyncCertifiedByName, redis.asyncio: _AsyncCertifiedByName}
 
 
 class RepeatedCommand(tuple[str, ...]):
@@ -256,36 +194,6 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def describe(error: BaseException) -> str:
     return SILENCE if isinstance(error, TimeoutError | redis.TimeoutError) else str(error).rstrip(".")
-
-
-@cache
-def _tcp_options() -> dict[int, int]:
-    """Without this one the kernel takes megabytes at once, and sending them slowly looks like silence."""
-    # A Python that was built against old headers, as conda's is, lacks the name.
-    option = getattr(socket, "TCP_NOTSENT_LOWAT", 25 if sys.platform == "linux" else -1)
-    with socket.socket() as probe:
-        try:
-            probe.setsockopt(socket.IPPROTO_TCP, option, 2 * CHUNK)
-        except OSError:
-            return {}
-    return {option: 2 * CHUNK}
-
-
-def _tls_options(tls: Tls, library: Any) -> dict[str, Any]:
-    for file in filter(None, (tls.ca_certs, tls.ca_path, tls.certfile, tls.keyfile)):
-        if not os.path.exists(file):
-            raise StoreError(f"{file}, which the Redis URL names for TLS, does not exist.")
-    options = {f"ssl_{name}": value for name, value in asdict(tls).items() if value is not None}
-    if tls.certfile:
-        options.setdefault("ssl_keyfile", tls.certfile)
-    known = inspect.signature(library.SSLConnection).parameters
-    if unknown := sorted(options.keys() - known.keys()):
-        raise StoreError(
-            f"the Redis URL has {unknown[0]}=, which {library.__name__} {redis.__version__} does not take. "
-            "Upgrade redis-py, or leave the parameter out."
-        )
-    # With no password, OpenSSL would ask for that of an encrypted key on the terminal.
-    return {"ssl_password": ""} | options if "ssl_password" in known else options
 
 
 def _is_bad_tls_setting(error: BaseException) -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 
 from soloq.errors import OutcomeUnknownError, StoreError, StoreFullError, StoreUnavailableError
 from soloq.store.connection.operation import (
-    TRANSIENT_ERRORS,
     Command,
     ConnectionLost,
     ErrorReply,
@@ -21,6 +20,7 @@ from soloq.store.connection.operation import (
     Operation,
     Send,
     Sleep,
+    is_transient,
 )
 from soloq.store.connection.topology import Topology, ask
 
@@ -71,69 +71,69 @@ class Link:
         topology = self.topology
         deadline = monotonic() + self.timeout + blocks
         pause = _FIRST_PAUSE
-        unsure, cause, extended = False, "", False
+        may_have_run, cause, extended = False, "", False
         answered: list[Any] = []
         while True:
             node = refusal = None
-            silent_by = inf
+            times_out_at = inf
             try:
                 if (now := monotonic()) < topology.alone_until:
-                    node, wanted = topology.node, 0
+                    node, replicas = topology.node, 0
                 else:
                     node = yield from topology.locate(key, deadline)
-                    wanted = (yield from topology.replicas_to_await(node, deadline)) if writes else 0
+                    replicas = (yield from topology.replicas_to_await(node, deadline)) if writes else 0
                     now = monotonic()
                 # Half the limit, so that a reply that never comes leaves time for the resend.
-                patience = max(min(deadline - now, self.timeout / 2 + blocks), _FIRST_PAUSE)
-                if replicated and self.min_replicas > wanted:
-                    wanted = self.min_replicas
+                try_timeout = max(min(deadline - now, self.timeout / 2 + blocks), _FIRST_PAUSE)
+                if replicated and self.min_replicas > replicas:
+                    replicas = self.min_replicas
                 batch = [*commands, *then] if then else commands
-                if wanted:
-                    wait = min(patience / 2, self.timeout / 4, _FIRST_WAIT + 2 * pause)
-                    batch = [*batch, ("WAIT", wanted, int(wait * 1000) + 1)]
-                silent_by = now + patience
-                replies: list[Any] = yield Send(node, batch, patience, alone or blocks > 0)
+                if replicas:
+                    wait = min(try_timeout / 2, self.timeout / 4, _FIRST_WAIT + 2 * pause)
+                    batch = [*batch, ("WAIT", replicas, int(wait * 1000) + 1)]
+                times_out_at = now + try_timeout
+                replies: list[Any] = yield Send(node, batch, try_timeout, alone or blocks > 0)
             except ConnectionLost as broken:
-                unsure = unsure or broken.sent
+                may_have_run = may_have_run or broken.sent
                 # An earlier error explains more than a timeout does.
                 cause = cause if cause and broken.sent else str(broken)
             else:
-                reached = replies.pop() if wanted else 0
+                confirmed = replies.pop() if replicas else 0
                 for reply in replies:
-                    if type(reply) is ErrorReply and reply.code in TRANSIENT_ERRORS:
+                    if is_transient(reply):
                         refusal = reply
                         break
                 if then:
                     del replies[-len(then) :]
                 if refusal is not None:
                     # The rest of the pipeline may have run.
-                    unsure = unsure or type(replies[-1]) is not ErrorReply
+                    may_have_run = may_have_run or type(replies[-1]) is not ErrorReply
                     cause = _EXPLAINED.get(refusal.code) or f"{refusal.code} {refusal.text}"
                 elif type(replies[-1]) is ErrorReply:
                     if replies[-1].code != "NOSCRIPT" or source is None:
-                        return [*answered, *replies[:-1], replace(replies[-1], after_resend=unsure)]
+                        return [*answered, *replies[:-1], replace(replies[-1], after_resend=may_have_run)]
                     answered, commands = replies[:-1], [(b"EVAL", source, *commands[-1][2:])]
                     blocks, source = 0, None
                     deadline = max(deadline, monotonic() + self.timeout / 2)
                     continue
-                elif type(reached) is int and reached >= wanted:
+                elif type(confirmed) is int and confirmed >= replicas:
                     return answered + replies if answered else replies
                 else:
-                    unsure = True
-                    answer = reached.text if type(reached) is ErrorReply else reached
-                    cause = f"replicas that must confirm it: {wanted}; WAIT answered: {answer}"
+                    may_have_run = True
+                    answer = confirmed.text if type(confirmed) is ErrorReply else confirmed
+                    cause = f"replicas that must confirm it: {replicas}; WAIT answered: {answer}"
             if node is not None:
                 self.topology.doubt(node, refusal)
-            if not extended and monotonic() - silent_by > self.timeout / 4:
+            if not extended and monotonic() - times_out_at > self.timeout / 4:
                 # It took longer than its timeout, so bytes were moving. Extend the deadline, but only once.
-                deadline, extended = deadline + monotonic() - silent_by, True
+                deadline, extended = deadline + monotonic() - times_out_at, True
             # A last try with no time for its answer could only make a known outcome unknown.
-            spare = deadline - monotonic() - min(self.timeout / 4, _LAST_TRY)
-            if spare <= 0:
-                raise self._gave_up(cause, unknown=writes and unsure)
-            yield Sleep(min(pause * random.uniform(0.5, 1), spare))
+            time_left = deadline - monotonic() - min(self.timeout / 4, _LAST_TRY)
+            if time_left <= 0:
+                raise self._gave_up(cause, unknown=writes and may_have_run)
+            yield Sleep(min(pause * random.uniform(0.5, 1), time_left))
             pause = min(pause * 3, _LONGEST_PAUSE)
-            if unsure and commands[-1][0] in _SCRIPT_CALLS:
+            if may_have_run and commands[-1][0] in _SCRIPT_CALLS:
                 commands = [*commands[:-1], _as_resend(commands[-1])]
 
     def scatter(
@@ -150,9 +150,7 @@ class Link:
         waiting = list(range(len(requests)))
         while waiting:
             yield from self._scatter_once(requests, waiting, replies)
-            waiting = [
-                n for n in waiting if type(replies[n]) is ErrorReply and replies[n].code in TRANSIENT_ERRORS
-            ]
+            waiting = [n for n in waiting if is_transient(replies[n])]
             if not patient:
                 break
             if waiting:
@@ -179,7 +177,7 @@ class Link:
                 continue
             for n, answer in zip(share, answers, strict=True):
                 replies[n] = answer
-                if type(answer) is ErrorReply and answer.code in TRANSIENT_ERRORS:
+                if is_transient(answer):
                     self.topology.doubt(node, answer)
 
     def request_each(

@@ -18,7 +18,7 @@ Command: TypeAlias = tuple[bytes | str | int | float, ...]
 MOST_SHARED = 8
 """How many connections to one server a driver opens for requests that can share."""
 MOST_IDLE = 32
-TRUSTED_REST = 1.0
+IDLE_CHECK_AFTER = 1.0
 """A connection idle for longer is checked first, so that a dead server reads as "nothing was sent"."""
 
 
@@ -88,6 +88,11 @@ class ErrorReply:
 TRANSIENT_ERRORS = frozenset(
     "ASK BUSY CLUSTERDOWN LOADING MASTERDOWN MOVED NOAUTH NOREPLICAS READONLY TRYAGAIN UNBLOCKED".split()  # noqa: SIM905
 )
+
+
+def is_transient(reply: Any) -> bool:
+    """Whether a reply says that the server cannot answer now, but may soon."""
+    return type(reply) is ErrorReply and reply.code in TRANSIENT_ERRORS
 
 
 class ConnectionLost(Exception):

@@ -151,33 +151,30 @@ class _SubscriberThread(threading.Thread):
 
     def _serve(self, node: Node) -> None:
         with closing(SyncConnection(self._subscriber.endpoints[node], _PING_AFTER)) as connection:
-            descriptor = connection.parser.socket.fileno()
+            descriptor = connection.socket.fileno()
             self._selector.register(descriptor, selectors.EVENT_READ)
             try:
                 subscribed: set[bytes] = set()
-                while (
-                    (wanted := self._wanted()) and node == self._locate() and connection.parser.is_current()
-                ):
+                while (wanted := self._wanted()) and node == self._locate() and connection.is_current():
                     self._keep_up(connection, wanted - subscribed, subscribed - wanted)
                     subscribed, check_at = wanted, monotonic() + _CHECK_EVERY
-                    while (left := check_at - monotonic()) > 0:
-                        if connection.redis.can_read():
-                            self._deliver(connection.redis.read_response())
-                            connection.parser.active_at = monotonic()
-                        elif not self._wait(left):
-                            break
+                    while (left := check_at - monotonic()) > 0 and self._wait(left):
+                        replies: list[Any] = []
+                        connection.receive(replies)
+                        for reply in replies:
+                            self._deliver(reply)
             finally:
                 self._selector.unregister(descriptor)
 
     @staticmethod
     def _keep_up(connection: SyncConnection, new: set[bytes], old: set[bytes]) -> None:
-        silence = monotonic() - connection.parser.active_at
+        silence = monotonic() - connection.active_at
         if silence > 2 * _PING_AFTER:
             raise TimeoutError(SILENCE)
         commands: list[Command] = [("PING",)] if silence > _PING_AFTER else []
         commands += [(verb, *names) for verb, names in (("SUBSCRIBE", new), ("UNSUBSCRIBE", old)) if names]
         if commands:
-            connection.redis.send_packed_command([pack(commands)], False)
+            connection.socket.sendall(pack(commands))
 
     def _deliver(self, reply: Any) -> None:
         if type(reply) is ErrorReply:

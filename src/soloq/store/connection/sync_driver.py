@@ -1,98 +1,94 @@
-"""Run operations on redis-py's blocking connections. Under gevent every wait here is cooperative."""
+"""Run operations on blocking connections. Under gevent every wait here is cooperative."""
 
 from __future__ import annotations
 
 import copy
-import socket
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from time import monotonic
 from typing import Any, TypeAlias
 
 import redis
-from redis.connection import DefaultParser
 
 from soloq.errors import StoreError
 from soloq.store.connection.combiner import Combiner
 from soloq.store.connection.endpoint import (
-    CHUNK,
     HUNG_UP,
     NETWORK_ERRORS,
+    Connection,
     Endpoint,
     Endpoints,
-    ParserHooks,
     causes,
     describe,
     pack,
     silence_allowed,
 )
 from soloq.store.connection.operation import (
+    IDLE_CHECK_AFTER,
     MOST_IDLE,
     MOST_SHARED,
-    TRUSTED_REST,
     ConnectionLost,
     Node,
     Operation,
     Send,
     T,
 )
-from soloq.store.connection.spinning import CLIENT_SPIN, SpinTrials
+from soloq.store.connection.redis_py import CHUNK, new_connection, socket_of
 
 _Packed: TypeAlias = tuple[bytes, int, float]
 """A pipeline's bytes, its number of replies, and its timeout."""
 
 
-class _Parser(ParserHooks, DefaultParser):  # type: ignore[misc,valid-type]
-    @property
-    def socket(self) -> socket.socket:
-        return self._sock  # type: ignore[no-any-return]
-
-    def set_timeout(self, seconds: float) -> None:
-        self.socket.settimeout(seconds)
-        self._socket_timeout = seconds
-
-
-class SyncConnection:
+class SyncConnection(Connection):
     """Its timeout applies to each piece that it sends or receives, so only silence ends a request."""
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
-        endpoint.check_backoff()
-        node = endpoint.signed_node()
-        self.parser, self._timeout = _Parser(endpoint), timeout
-        self.redis = endpoint.new_connection(redis, node, self.parser, timeout)
-        self._spins = SpinTrials()
+        super().__init__(endpoint)
+        self._timeout, self._buffer = timeout, bytearray(CHUNK)
+        self._redis = new_connection(redis, endpoint.signed_node(), timeout, endpoint.certified_as)
         try:
-            self.redis.connect()
-            self.parser.signed_in = True
-            endpoint.check_greeting(self.request(pack(endpoint.greeting), len(endpoint.greeting), timeout))
+            self._redis.connect()
+            self.active_at = monotonic()
+            self._redis.send_packed_command([pack(endpoint.greeting)], False)
+            endpoint.check_greeting([self._read_greeting() for _ in endpoint.greeting])
         except (*NETWORK_ERRORS, ValueError) as error:
             raise endpoint.failed_to_connect(self.close_after(error)) from None
+        self.socket = socket_of(self._redis)
+
+    def _read_greeting(self) -> Any:
+        try:
+            return self._redis.read_response()
+        except redis.ResponseError as error:
+            return error
 
     def request(self, packed: bytes, count: int, timeout: float) -> list[Any]:
-        connection, parser = self.redis, self.parser
         if timeout != self._timeout:
-            parser.set_timeout(timeout)
+            self.socket.settimeout(timeout)
             self._timeout = timeout
-        parser.active_at = monotonic()
-        connection.send_packed_command((packed,) if len(packed) <= CHUNK else self._chunks(packed), False)
-        if self._spins.is_due():
-            self._spins.note(answered=self._spin())
-        return [parser.read_response() for _ in range(count)]
-
-    def _spin(self) -> bool:
-        until = monotonic() + CLIENT_SPIN
-        while not self.redis.can_read():
-            if monotonic() > until:
-                return False
-        return monotonic() <= until
-
-    def _chunks(self, packed: bytes) -> Iterator[bytes]:
         for start in range(0, len(packed), CHUNK):
-            yield packed[start : start + CHUNK]
-            self.parser.active_at = monotonic()
+            self.active_at = monotonic()
+            self.socket.sendall(packed[start : start + CHUNK])
+        replies: list[Any] = []
+        while len(replies) < count:
+            self.receive(replies)
+        return replies
+
+    def receive(self, replies: list[Any]) -> None:
+        """Wait for bytes, and add the replies that they complete."""
+        if not (size := self.socket.recv_into(self._buffer)):
+            raise ConnectionResetError(HUNG_UP)
+        self.active_at = monotonic()
+        self._reader.feed(self._buffer, 0, size)  # type: ignore[arg-type]
+        while (reply := self._reader.gets()) is not False:
+            replies.append(reply)
+
+    def check_open(self) -> None:
+        """Raises if the server has hung up, or has sent what nobody asked for."""
+        if self._redis.can_read():
+            raise ConnectionResetError(HUNG_UP)
+        self.socket.settimeout(self._timeout)
 
     def close_after(self, error: BaseException) -> BaseException:
         """Returns `error`. Raises a TimeoutError that came early: that is the caller's own, from an alarm."""
@@ -101,15 +97,15 @@ class SyncConnection:
         if str(cause) == "Timeout reading from socket" and cause.__context__:
             # redis-py 5.2 wraps the socket's TimeoutError, or the caller's, in a built-in one.
             cause = cause.__context__
-        early = monotonic() - self.parser.active_at < 0.9 * self._timeout
+        early = monotonic() - self.active_at < 0.9 * self._timeout
         if type(cause) is TimeoutError and cause.errno is None and (early or "timed out" not in str(cause)):
             raise cause from None
         return error
 
     def close(self) -> None:
         # In a forked child, redis-py closes its copy of the socket without shutting it down.
-        if hasattr(self, "redis"):
-            self.redis.disconnect()
+        if hasattr(self, "_redis"):
+            self._redis.disconnect()
 
     __del__ = close
 
@@ -150,7 +146,7 @@ class SyncDriver:
     def _send(self, send: Send) -> list[Any]:
         packed = pack(send.commands), len(send.commands), send.timeout
         # A program with one caller at a time has nothing to combine.
-        if send.alone or (len(self._idle[send.node]) == 1 and not self._combiner.leaders):
+        if send.alone or (len(self._idle[send.node]) == 1 and not self._combiner.senders):
             return self._request(send.node, *packed)
         return self._combiner.run(send.node, packed)
 
@@ -167,8 +163,8 @@ class SyncDriver:
         connection = self._take(idle) or SyncConnection(self._endpoints[node], timeout)
         sent = False
         try:
-            if monotonic() - connection.parser.active_at > TRUSTED_REST and connection.redis.can_read():
-                raise ConnectionResetError(HUNG_UP)
+            if monotonic() - connection.active_at > IDLE_CHECK_AFTER:
+                connection.check_open()
             sent = True
             replies = connection.request(packed, count, silence_allowed(timeout, packed))
         except NETWORK_ERRORS as error:
@@ -181,7 +177,7 @@ class SyncDriver:
     @staticmethod
     def _take(idle: list[SyncConnection]) -> SyncConnection | None:
         try:
-            while not (connection := idle.pop()).parser.is_current():
+            while not (connection := idle.pop()).is_current():
                 connection.close()
         except IndexError:
             return None

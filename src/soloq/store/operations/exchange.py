@@ -98,7 +98,7 @@ class Exchanged(NamedTuple):
     wants_result: int | None = None
     """Whether the first attempt that it did not settle must be sent with its result."""
     wait_refused: bool = False
-    woke_in_vain: bool = False
+    lost_claim_race: bool = False
     """Whether a task ended its wait, and another worker took that task."""
 
 
@@ -190,7 +190,7 @@ def exchange(
     if woken_by is ErrorReply:
         return exchanged._replace(wait_refused=True)
     if woken_by is bytes and not (exchanged.ids or exchanged.more or exchanged.paused):
-        return exchanged._replace(woke_in_vain=True)
+        return exchanged._replace(lost_claim_race=True)
     return exchanged
 
 

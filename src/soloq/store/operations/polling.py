@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from soloq.store.connection.link import raise_on_error
-from soloq.store.connection.operation import TRANSIENT_ERRORS, ErrorReply, Operation
+from soloq.store.connection.operation import Operation, is_transient
 from soloq.store.store import Store
 
 _TASK_KEYS = "pending", "scheduled", "retry", "due", "lease"
@@ -22,5 +22,5 @@ def poll_queues(
     return {
         queue: bool(raise_on_error(reply))
         for queue, reply in zip(queues, replies, strict=True)
-        if type(reply) is not ErrorReply or reply.code not in TRANSIENT_ERRORS
+        if not is_transient(reply)
     }

@@ -11,12 +11,11 @@ from weakref import WeakKeyDictionary
 
 from soloq.store.connection.link import Link, raise_on_error
 from soloq.store.connection.operation import (
-    TRANSIENT_ERRORS,
     Command,
     ConnectionLost,
-    ErrorReply,
     Node,
     Operation,
+    is_transient,
 )
 from soloq.store.connection.topology import ask
 from soloq.store.constants import LISTED_STATES
@@ -31,9 +30,7 @@ _SCAN_REST, _SHORTEST_REST = 50, 5.0
 _scanned: WeakKeyDictionary[Link, tuple[float, list[str]]] = WeakKeyDictionary()
 
 
-def is_unanswered(reply: Any) -> bool:
-    """Whether a reply to a request with `patient=False` stands for a shard that cannot answer now."""
-    return type(reply) is ErrorReply and reply.code in TRANSIENT_ERRORS
+is_unanswered = is_transient
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +71,7 @@ def probe(store: Store) -> Operation[Shards]:
     down = [
         node
         for node, (reply,) in replies.items()
-        if is_unanswered(reply) or (isinstance(reply, bytes) and b"cluster_state:fail" in reply)
+        if is_transient(reply) or (isinstance(reply, bytes) and b"cluster_state:fail" in reply)
     ]
     up = [node for node in replies if node not in down]
     return Shards(up, down) if up else ASSUMED_UP
@@ -84,7 +81,7 @@ def listed_queues(store: Store) -> Operation[list[str] | None]:
     """The list of queues, sorted. None if its shard is down and another is up."""
     key = store.global_key("queues")
     (reply,) = yield from store.link.scatter([(key, ("SMEMBERS", key))], patient=False)
-    if is_unanswered(reply):
+    if is_transient(reply):
         shards = yield from probe(store)
         if not (yield from shards.can_reach(store, key)):
             return None

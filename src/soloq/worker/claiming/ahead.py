@@ -83,8 +83,8 @@ def _restart_clock(attempt: Attempt, now: float) -> None:
         old.worker_context, old.queue, old.store_time + waited, now, old.sent_at, old.fence
     )
     attempt.ends_at += waited
-    if attempt.message.deadline:
-        attempt.ends_at = min(attempt.ends_at, now + deadline_of(attempt.message) - claim.store_time)
+    if attempt.message.deadline and (deadline := deadline_of(attempt.message)):
+        attempt.ends_at = min(attempt.ends_at, now + deadline - claim.store_time)
     if attempt.waited is not None:
         attempt.waited += waited
 

@@ -18,7 +18,7 @@ _NO_BLOCKED_CLAIM_SECONDS = 60
 
 
 class IdleWatcher:
-    """Redis wakes every worker that blocks on a queue. So after one has woken in vain, it stands by until
+    """Redis wakes every worker that blocks on a queue. So one that then finds the task gone stands by until
     another takes a task: see lua/lib/lifecycle/standby.lua.
     """
 
@@ -61,7 +61,7 @@ class IdleWatcher:
             self._blocked_claim = None
         if exchanged is None:
             return True
-        self._stands_by = exchanged.woke_in_vain
+        self._stands_by = exchanged.lost_claim_race
         return exchanged.wait_refused
 
     async def _await_pending(self, queue: Queue) -> bool:
