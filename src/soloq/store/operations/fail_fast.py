@@ -18,7 +18,7 @@ _LONGEST_SLEEP = 0.1
 _MOST_BROKEN = 2
 
 
-def fail_fast(store: Store, operation: Operation[T]) -> Operation[T]:
+def fail_fast(store: Store, operation: Operation[T], patience: float = _PATIENCE) -> Operation[T]:
     """Run `operation` with short timeouts. Use it only where an unknown outcome is harmless."""
     answered_at, cause, broken_in_a_row = monotonic(), "it is not ready", 0
     try:
@@ -26,13 +26,13 @@ def fail_fast(store: Store, operation: Operation[T]) -> Operation[T]:
         while not isinstance(action, Sleep) or (
             action.seconds <= _LONGEST_SLEEP
             and broken_in_a_row < _MOST_BROKEN
-            and monotonic() - answered_at < _PATIENCE
+            and monotonic() - answered_at < patience
         ):
             try:
                 replies: Any = yield (
                     action
                     if isinstance(action, Sleep)
-                    else replace(action, timeout=min(action.timeout, _PATIENCE), alone=True)
+                    else replace(action, timeout=min(action.timeout, patience), alone=True)
                 )
             except ConnectionLost as broken:
                 cause, broken_in_a_row = str(broken), broken_in_a_row + 1
