@@ -30,7 +30,7 @@ from soloq.worker.worker import Worker
 _PLUMBING = (*asyncio.__path__, *importlib.__path__, contextlib.__file__)
 
 
-def _in_place_of(store: Store, url: str) -> str:
+def in_place_of(store: Store, url: str) -> str:
     """Apply --url to the app. Its other settings stay, unless the URL has them as parameters."""
     settings = {"prefix": store.session.prefix, "min_replicas": store.link.min_replicas}
     given = parse_qs(url.partition("?")[2])
@@ -45,7 +45,7 @@ def _load(config: Config, worker_id: str, cleanup: ExitStack) -> Worker:
     with logs.around_import(config.log_level, config.log_format):
         app = load_app(config.target)
     if config.url is not None:
-        cleanup.enter_context(app.client.store.redirected(_in_place_of(app.client.store, config.url)))
+        cleanup.enter_context(app.client.store.redirected(in_place_of(app.client.store, config.url)))
     worker = Worker(
         app,
         config.concurrency,
