@@ -74,7 +74,7 @@ def test_a_task_is_reached_by_state_and_its_text_stays_text(app, hand):
         assert f"{markup}  archived" in terminal.text and "1b 5d 30" in terminal.text
         assert "\x1b" not in terminal.text
         app.inspector.delete_task("default", markup[9:])
-        await terminal.shows("no task")
+        await terminal.shows("This task has ended")
         await terminal.press("escape")
         await terminal.shows("No archived tasks")
 
@@ -128,7 +128,7 @@ def test_a_key_is_found_by_its_text_and_leads_to_its_holder(app):
     async def scene(terminal):
         await terminal.shows("default")
         await terminal.press("slash", "7", "7", "enter")
-        await terminal.shows("1 key found")
+        await terminal.shows("1 task and 1 uniqueness key")
         await terminal.press("enter")
         await terminal.shows("the payload")
 

@@ -115,7 +115,7 @@ def test_a_task_is_found_by_id_in_any_queue(client, visitor):
     client.enqueue(Task("job"), task_id="x", queue="a")
     assert visitor.open("/find", id=" x ").part("details").facts()["Id"] == "x"
     client.enqueue(Task("job"), task_id="x", queue="b")
-    assert [row[1] for row in visitor.open("/find", id="x").rows()] == ["a", "b"]
+    assert sorted(row[1] for row in visitor.open("/find", id="x").rows()) == ["a", "b"]
     assert "retention" in visitor.open("/find", id="y").text
 
 

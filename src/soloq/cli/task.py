@@ -20,7 +20,7 @@ from soloq.cli.task_enqueue import enqueue
 from soloq.cli.task_ids import locate
 from soloq.cli.task_ids import locate_one as locate_one
 from soloq.cli.task_ids import naming_tasks as naming_tasks
-from soloq.cli.task_search import STATE, errors, list_tasks, print_hints, state_options
+from soloq.cli.task_search import STATE, errors, fair_keys, find, list_tasks, print_hints, state_options
 from soloq.features.workflows import presentation as runs
 from soloq.model.task_actions import TASK_ACTIONS, TaskAction
 from soloq.presentation import actions as words
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _ERRORS_SHOWN = 5
 
 
-@click.group(cls=AliasedGroup, commands=[enqueue, list_tasks, errors])
+@click.group(cls=AliasedGroup, commands=[enqueue, list_tasks, find, errors, fair_keys])
 def task() -> None:
     """List, search, inspect, enqueue, run, archive, cancel and delete tasks."""
 
@@ -107,7 +107,9 @@ def _add_commands(do: str, action: TaskAction) -> None:
         actions, located = TaskActions(inspector, Terminal(yes)), locate(inspector, **given)
         _report([actions.on_ids(do, *each, state, force=force) for each in located.items()], as_json)
 
-    @task.command(f"{do}all", help=f"{do.title()} all tasks of a state or a tag, or those that match.")
+    @task.command(
+        f"{do}all", help=f"{do.title()} all tasks of a state, a tag or a fair key, or those that match."
+    )
     @state_options
     @force_option
     @frame.yes_option

@@ -43,7 +43,7 @@ def _blocked(infos: list[QueueInfo], names: dict[str, str]) -> list[str]:
 
 
 class QueuesScreen(LiveScreen):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("slash", "find", "Find a task or key")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("slash", "find", "Search")]
 
     def __init__(self, inspector: Inspector, pace: float) -> None:
         super().__init__(inspector, pace, "Queues")

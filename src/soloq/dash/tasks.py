@@ -7,19 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar, NamedTuple
 
-from rich.console import Group, RenderableType
-from rich.highlighter import JSONHighlighter
-from rich.table import Table as Grid
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import VerticalScroll
 from textual.widgets import Input, Static
 
 from soloq import presentation
-from soloq.dash import runs
-from soloq.dash.screen import BACK, COLOURS, LiveScreen, Table, cell, figure
-from soloq.features.workflows.presentation import run_ids
+from soloq.dash.screen import COLOURS, LiveScreen, Table, cell, figure
+from soloq.dash.task import TaskScreen
 from soloq.info import TaskInfo, TaskState, WaitReason
 from soloq.inspector.inspector import Inspector
 from soloq.inspector.live_search import MATCHES_KEPT, LiveSearch
@@ -53,6 +48,7 @@ class TasksScreen(LiveScreen):
         Binding("p", "previous", "Previous"),
         Binding("slash", "filter('type')", "Type"),
         Binding("t", "filter('tag')", "Tag"),
+        Binding("F", "filter('fair_key')", "Fair key"),
         Binding("s", "filter('text')", "Search"),
         Binding("w", "waiting", "Waits for"),
         Binding("e", "by_error", "By error"),
@@ -80,7 +76,7 @@ class TasksScreen(LiveScreen):
 
     @property
     def _lists_groups(self) -> bool:
-        return self._state == "aggregating" and self._group is None
+        return self._state == "aggregating" and self._group is None and not self._where
 
     @property
     def _lists_errors(self) -> bool:
@@ -113,7 +109,8 @@ class TasksScreen(LiveScreen):
             info.memory_usage and f"about {display.byte_size(info.memory_usage)}",
         ]
         self.say("hint", cell(" · ".join(str(part) for part in said if part)))
-        self.explain(*(blocker.text for blocker in blockers.of_queue(info)))
+        largest = await self.inspector.fair_keys.aio(self._queue, 5) if self._state == "pending" else []
+        self.explain(display.fair_keys(largest), *(blocker.text for blocker in blockers.of_queue(info)))
 
     async def _read_groups(self) -> _Listing:
         groups = await self.inspector.groups.aio(self._queue, limit=presentation.GROUPS_LISTED)
@@ -262,51 +259,3 @@ def _row(task: TaskInfo, id: str, type: str, status: str) -> list[Text]:
         figure(f"{task.retried}/{task.max_retry}"),
         Text.assemble(error, cell(display.preview(task.payload), "dim")),
     ]
-
-
-class TaskScreen(LiveScreen):
-    BINDINGS: ClassVar[list[BindingType]] = [BACK]
-
-    def __init__(self, inspector: Inspector, pace: float, queue: str, id: str) -> None:
-        super().__init__(inspector, pace, "Queues", queue, id)
-        self._queue, self._task_id = queue, id
-
-    def body(self) -> ComposeResult:
-        yield Static(id="why")
-        yield VerticalScroll(Static(id="detail"))
-
-    async def read(self) -> None:
-        task = await self.inspector.task.aio(self._queue, self._task_id)
-        (info,) = await self.inspector.stats.aio([self._queue], workers=True)
-        servers = await self.inspector.servers_of.aio(info)
-        self.explain(*(blocker.text for blocker in blockers.of_task(task, info, servers)))
-        facts = Grid.grid(padding=(0, 3))
-        facts.add_column(style="dim")
-        facts.add_column(overflow="fold")
-        for name, value in [
-            *display.facts(task, blockers.standing(task, info, servers)),
-            *task.headers.items(),
-        ]:
-            facts.add_row(cell(name, most=30), cell(value, most=2000))
-        title = Text.assemble(cell(task.type, "bold"), (f"  {task.state}\n", COLOURS[task.state]))
-        parts: list[RenderableType] = [title, facts]
-        if await self.inspector.is_run.aio(task.queue, task.id):
-            parts += runs.timeline(
-                await self.inspector.timeline.aio(task.queue, task.id, last=runs.STAGES_SHOWN)
-            )
-        if watchers := await self.inspector.runs_of.aio(task.queue, task.id):
-            facts.add_row(cell("Step of"), cell(run_ids(watchers), most=2000))
-        if task.last_error:
-            error = Text(display.visible(task.last_error[:4000]), COLOURS["archived"])
-            parts += [Text("\nLast error", "bold"), error]
-        if task.traceback:
-            parts.append(Text(display.visible(task.traceback), "dim"))
-        parts += _data("Payload", task.payload) + (_data("Result", task.result) if task.result else [])
-        self.query_one("#detail", Static).update(Group(*parts))
-
-
-def _data(title: str, data: bytes) -> list[RenderableType]:
-    shown = display.render(data)
-    about = f"  {shown.kind}, {display.byte_size(len(data))}{', only the start is shown' * shown.cut}"
-    text = JSONHighlighter()(shown.text) if shown.kind == "JSON" else Text(shown.text)
-    return [Text.assemble((f"\n{title}", "bold"), (about, "dim")), text]

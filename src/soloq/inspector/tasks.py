@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import partial
@@ -23,9 +22,8 @@ from soloq.model.validation import Duration
 from soloq.snapshots import BulkResult, OnProgress, Page
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import actions, listing, selection
+from soloq.store.inspection.filters import id_ends, unquoted
 from soloq.store.operations.enqueue import milliseconds
-
-_SHORTENED_ID = re.compile(r"(.+?)(?:…|\.\.\.)(.*)", re.DOTALL)
 
 
 class TaskMethods(Scoped):
@@ -43,14 +41,14 @@ class TaskMethods(Scoped):
 
     @operation
     def find(self, id: str) -> Operation[list[TaskInfo]]:
-        """The tasks with this id, in any queue.
+        """The tasks with this id, in any queue. It may be pasted with quotes, or in capitals.
 
         An id that is shortened as lists show it, "1a2b3c4d…5e6f70" or "1a2b3c4d...", finds up to 100 tasks
         by scanning Redis.
         """
         found = yield from listing.find(self.store, checks.name("id", id))
-        if not found and (ends := _SHORTENED_ID.fullmatch(id)):
-            return (yield from listing.find_by_ends(self.store, ends[1], ends[2]))
+        if not found and (ends := id_ends(unquoted(id))):
+            return (yield from listing.find_by_ends(self.store, *ends))
         return found
 
     @operation
@@ -73,15 +71,15 @@ class TaskMethods(Scoped):
         size: int = 30,
         cursor: int | None = None,
     ) -> Operation[Page[TaskInfo]]:
-        """List one page of tasks, in the order in which they will run.
+        """List one page of tasks, in the order in which they will run. The archive's newest come first.
 
         With a filter, a page has the matches among at most 5,000 tasks, so it may be short or empty before
         the end. Continue with `cursor`, or use `iter_tasks` or `search`.
 
         Args:
             queue: The queue's name.
-            state: The tasks' state. It is required, unless there is a tag.
-            group: The group. The state "aggregating" requires it, unless there is a tag.
+            state: The tasks' state. It is required, unless there is a tag or a fair key.
+            group: The group. The state "aggregating" requires it, unless there is a filter.
             type: Only this type, or a prefix as in "image:*".
             tag: Only tasks with this tag, oldest first.
             where: Only tasks that match this filter.
@@ -91,7 +89,7 @@ class TaskMethods(Scoped):
         """
         where, start = checks.task_filter(where, type, tag), checks.page_start(page, size, cursor)
         state = checks.state_or_any(state, group, where)
-        if state is TaskState.AGGREGATING and group is None and not where.tag:
+        if state is TaskState.AGGREGATING and group is None and not where:
             raise UsageError("aggregating tasks are listed one group at a time: name a group")
         if where and page != 1:
             raise UsageError("a filtered listing has no page numbers: pass the last page's next_cursor")
@@ -263,7 +261,7 @@ class TaskMethods(Scoped):
         Args:
             action: "run", "archive", "delete" or "cancel".
             queue: The tasks' queue.
-            state: The tasks' state. With a tag, you can leave it out to reach tasks in any state. Completed
+            state: The tasks' state. With a tag or a fair key, leave it out to reach every state. Completed
                 tasks are then not run or archived.
             group: Only the aggregating tasks of this group.
             type: Only this type, or a prefix as in "image:*".

@@ -117,7 +117,7 @@ def key_action(key: KeyInfo) -> KeyAction:
 
 def key_name(key: KeyInfo, *, show_text: bool = True) -> str:
     """The key, for use in a sentence."""
-    return quoted((show_text and (key.text or key.preview)) or key.name)
+    return quoted((show_text and display.key_text(key)) or key.name)
 
 
 def key_question(do: str, key: KeyInfo, *, show_text: bool = True) -> tuple[str, str]:

@@ -11,7 +11,8 @@ from starlette.responses import Response
 
 from soloq.info import TaskInfo
 from soloq.presentation import display
-from soloq.snapshots import Page, ServerInfo
+from soloq.snapshots import Findings, Page, ServerInfo
+from soloq.store.inspection.everywhere import EverywhereSearch
 from soloq.web import limits, runs
 from soloq.web.request import DashboardRequest
 
@@ -40,6 +41,15 @@ def _tasks(request: DashboardRequest) -> Page[TaskInfo]:
     group, where = request.query.get("group"), request.task_filter()
     page = request.inspector.tasks(queue, state, group=group, where=where, **_window(request))
     return replace(page, items=[_formatted(request, task) for task in page])
+
+
+def _find(request: DashboardRequest) -> Findings:
+    hidden = [part for part, formatter in request.site.formatters.items() if formatter]
+    search = EverywhereSearch(request.inspector.store, request.need("text"), None, _LARGEST_PAGE, hidden)
+    found = request.inspector.store.run(search.finish())
+    return replace(
+        found, matches=[replace(each, task=_formatted(request, each.task)) for each in found.matches]
+    )
 
 
 def _runs(request: DashboardRequest) -> Page[TaskInfo]:
@@ -72,6 +82,10 @@ _READS: dict[str, Callable[[DashboardRequest], object]] = {
     "tasks": _tasks,
     "errors": lambda request: request.inspector.error_groups(
         request.need("queue"), request.need("state"), request.task_filter()
+    ),
+    "find": _find,
+    "fair_keys": lambda request: request.inspector.fair_keys(
+        request.need("queue"), request.number("size", 10)
     ),
     "task": lambda request: _formatted(
         request, request.inspector.task(request.need("queue"), request.need("id"))

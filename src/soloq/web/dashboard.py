@@ -15,28 +15,24 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
-from soloq.actions.keys import KeyActions
 from soloq.app.app import App
 from soloq.client.client import Client
 from soloq.errors import SoloqError, StoreError, UsageError
 from soloq.inspector.inspector import Inspector
 from soloq.model import validation
 from soloq.presentation import display
-from soloq.web import actions, api, fleet, guard, keys, limits, queues, runs, stream, tasks
+from soloq.web import actions, api, fleet, guard, keys, limits, queues, runs, stream, task_pages, tasks
 from soloq.web.request import STATIC, DashboardRequest, Formatter, Handler, Site
 
 # Each names its own PAGES, and its ACTIONS if it has any.
-_MODULES = (queues, tasks, stream, runs, keys, limits, fleet)
+_MODULES = (queues, tasks, task_pages, stream, runs, keys, limits, fleet)
 _PAGES: dict[str, Handler] = {
-    "unique": keys.overview,
-    "key": keys.detail,
     "limits": limits.overview,
     "limit": limits.detail,
     "api/{soloq_read}": api.answer,
 } | {path: page for module in _MODULES for path, page in getattr(module, "PAGES", {}).items()}
 _ACTIONS: dict[str, Handler] = {
     "limit": getattr(limits, "on_limit", actions.not_posted),
-    "key": actions.serve(KeyActions, lambda request: request.link("unique", queue=request.need("queue"))),
 } | {name: act for module in _MODULES for name, act in getattr(module, "ACTIONS", {}).items()}
 _LARGEST_FORM = 2**20
 _UNWATCHED_SAMPLING = 10

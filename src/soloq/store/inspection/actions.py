@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -31,11 +32,9 @@ from soloq.model.validation import brief
 from soloq.snapshots import BulkResult, OnProgress
 from soloq.store import messages
 from soloq.store.connection.operation import Operation
-from soloq.store.constants import MAX_BATCH
-from soloq.store.inspection import given, listing, selection
-from soloq.store.inspection.filters import filter_request
+from soloq.store.constants import LONGEST_LABEL, MAX_BATCH
+from soloq.store.inspection import given, selection, tenants
 from soloq.store.operations import archive
-from soloq.store.operations.enqueue import LONGEST_LABEL
 from soloq.store.operations.reading import text
 from soloq.store.script import Script
 from soloq.store.store import Store
@@ -77,8 +76,8 @@ def _error(verb: str, queue: str, id: str, reason: bytes, other: bytes, stored: 
     if reason == b"needed":
         # In place of a state, this refusal has the run's queue, or nothing for the task's own.
         return TaskStateError(
-            f"{cannot} by its tag: workflow run {text(other)!r} in queue {state or queue!r} waits for it. "
-            "Cancel that run, or name this task by its id."
+            f"{cannot} by its tag or fair key: workflow run {text(other)!r} in queue {state or queue!r} "
+            "waits for it. Cancel that run, or name this task by its id."
         )
     if reason == b"state" and state in STATES_FOR.get(verb, ()):
         return TaskStateError(
@@ -173,25 +172,38 @@ def on_state(
 ) -> Operation[BulkResult]:
     """Tasks that are in the state throughout are all reached. Those that arrive meanwhile may be.
 
-    With a tag and no state, all of the tag's tasks are reached, however they move. An action on a tag
-    leaves the steps that a workflow still waits for: see workflows/lua/needed.lua.
+    With a tag or a fair key and no state, all of its tasks are reached, however they move, and none starts
+    while they are being removed. The steps that a workflow still waits for are left: see needed.lua.
     """
-    fields |= {"state": state and state.value, "filter": filter_request(where)}
-    if state is None:
-        fields["states"] = selection.states_covered(action)
-    if state is TaskState.ACTIVE and not where.tag:
-        # No more than the fleet has slots for, and they come and go too quickly for a cursor.
-        ids = yield from store.command("LRANGE", store.queue_key(queue, state), 0, -1)
-        running = yield from on_ids(store, queue, action, ids, progress, **fields)
-        return BulkResult(running.done, stopping=running.stopping)
+    act = partial(_on_places, store, queue, action, state, group, where, progress, fields)
+    removes_pending = action != "run" and state in (None, TaskState.PENDING)
+    return (yield from tenants.holding(store, queue, where, act) if removes_pending else act(None))
+
+
+def _on_places(
+    store: Store,
+    queue: str,
+    action: str,
+    state: TaskState | None,
+    group: str | None,
+    where: TaskFilter,
+    progress: OnProgress | None,
+    fields: dict[str, Any],
+    hold: str | None,
+) -> Operation[BulkResult]:
     if action == "cancel":
         yield from step_delivery.before_cancel(store, queue)
-    sizes = yield from listing.sizes(store, queue, state, group, where.tag)
+    sizes, scope = yield from selection.scope(store, queue, action, state, group, where)
     result, seen, total = BulkResult(), 0, sum(sizes.values())
-    common = request_for(store, action, token=secrets.token_hex(4), **fields)
-    requests = [common | given(group=name) | part for name in sizes for part in _passes(action, state)]
+    common = (
+        request_for(store, action, state=state and state.value, token=secrets.token_hex(4), **fields)
+        | scope
+        | given(hold=hold)
+    )
+    places = [(each, common | given(state=each and each.value, group=name)) for each, name in sizes]
+    requests = [request | part for each, request in places for part in _passes(action, each)]
     # A step may be met before the run that waits for it. So those that were needed get a second look.
-    last_pass = common | {"needed": True}
+    second_look = [request | {"needed": True} for _, request in places]
     for request in requests:
         cursor: list[bytes] | None = []
         while cursor is not None:
@@ -201,10 +213,10 @@ def on_state(
             seen += looked_at
             result.done += done
             result.stopping += stopping
-            if request is not last_pass and any(why == b"needed" for _, why, *_ in refusals):
+            if "needed" not in request and any(why == b"needed" for _, why, *_ in refusals):
                 refusals = [refusal for refusal in refusals if refusal[1] != b"needed"]
-                if requests[-1] is not last_pass:
-                    requests.append(last_pass)
+                requests += second_look
+                second_look = []
             result.skipped += len(refusals)
             for id, *why in refusals[: _ERRORS_KEPT - len(result.errors)]:
                 result.errors[text(id)] = _error(action, queue, text(id), *why)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from typing import Any
 
 from soloq.errors import TaskStateError
 from soloq.info import TaskState
@@ -19,10 +20,18 @@ _SELECT = Script("inspect/select")
 _KEPT_FOR_ANSWER, _KEPT_FOR_ACTION = 600, 3600
 
 
-def states_covered(action: str) -> dict[str, bool]:
-    """The states that an action reaches when none is named."""
+def scope(
+    store: Store, queue: str, action: str, state: TaskState | None, group: str | None, where: TaskFilter
+) -> Operation[tuple[dict[tuple[TaskState | None, str | None], int], dict[str, Any]]]:
+    """The places that an action goes through, with their sizes, and what its requests to walk.lua share."""
+    sizes = yield from listing.places(store, queue, state, group, where.tag)
+    shared = given(filter=filter_request(where))
+    if state:
+        return sizes, shared
     # A running task cannot be archived or deleted, and the caller must hear that one is left.
-    return dict.fromkeys(STATES_BY_TAG[action], True) | {"active": action != "run"}
+    covered = dict.fromkeys(STATES_BY_TAG[action], True) | {"active": action != "run"}
+    sizes = {place: size for place, size in sizes.items() if place[0] is None or covered.get(place[0])}
+    return sizes, shared | {"states": covered}
 
 
 def select(
@@ -34,17 +43,10 @@ def select(
     where: TaskFilter,
     progress: OnProgress | None,
 ) -> Operation[Selection]:
-    sizes = yield from listing.sizes(store, queue, state, group, where.tag)
+    sizes, shared = yield from scope(store, queue, action, state, group, where)
     token, count, seen, total = secrets.token_hex(8), 0, 0, sum(sizes.values())
-    common = given(
-        state=state and state.value,
-        states=None if state else states_covered(action),
-        filter=filter_request(where),
-        token=token,
-        kept=_KEPT_FOR_ANSWER,
-    )
-    for name in sizes:
-        request = common | given(group=name)
+    for each, name in sizes:
+        request = shared | given(state=each and each.value, group=name, token=token, kept=_KEPT_FOR_ANSWER)
         cursor: list[bytes] | None = []
         while cursor is not None:
             following, looked_at, count = yield from store.call(

@@ -13,9 +13,10 @@ local walk = require('inspect/walk')
 local state, group = request.state, request.group
 local reply = { false, 0, 0, 0 }
 
--- Returns the refusal, if the task is a step that an action on a tag leaves to its runs.
+-- Returns the refusal, if the task is a step that an action on a tag or a fair key leaves to its runs.
 local function needed_by_run(task)
-  local tag = task.watched and request.action ~= 'run' and request.filter and request.filter.tag
+  local filter = task.watched and request.action ~= 'run' and request.filter
+  local tag = filter and (filter.tag or (filter.fair_key and ''))
   if not tag or not tasks.LIVE[task.state] then return end
   local run_id, queue = require('workflows/hooks').run_that_needs(task, tag)
   if not run_id then return end
@@ -43,8 +44,12 @@ local function visit(id, take_out)
     call('HSET', hash, 'run_by', request.token)
   end
   if request.needed and call('HGET', hash, 'run_by') ~= request.token then return true end
+  -- A cancelled run lives on to clean up, and may be met again in its next state.
+  local cancels_run = task.run and request.action == 'cancel'
+  if cancels_run and call('HGET', hash, 'run_by') == 'done ' .. request.token then return true end
   local refused, stays = needed_by_run(task), false
   if not refused then refused, stays = actions.apply(task, take_out) end
+  if cancels_run and not refused then call('HSET', hash, 'run_by', 'done ' .. request.token) end
   if refused then append(reply, { id, unpack(refused, 1, 3) }) else reply[3] = reply[3] + 1 end
   if not refused and task.ends_later then reply[4] = reply[4] + 1 end
   return refused ~= nil or stays == true
