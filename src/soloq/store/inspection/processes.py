@@ -20,11 +20,11 @@ from soloq.snapshots import (
 from soloq.store import messages
 from soloq.store.connection.cluster import slot_of
 from soloq.store.connection.link import raise_on_error
-from soloq.store.connection.operation import ErrorReply, Operation
+from soloq.store.connection.operation import ErrorReply, Operation, is_transient
 from soloq.store.connection.topology import read_info
 from soloq.store.operations.heartbeat import DETAILS_SUFFIX, Details
 from soloq.store.operations.reading import now, read_each, text
-from soloq.store.operations.shards import ASSUMED_UP, Shards, is_unanswered
+from soloq.store.operations.shards import ASSUMED_UP, Shards
 from soloq.store.store import Store
 
 _NEVER = datetime.min.replace(tzinfo=UTC)
@@ -114,14 +114,14 @@ def _info_or_error(reply: Any) -> dict[str, str]:
     if not isinstance(reply, ErrorReply):
         return read_info(reply)
     refusal = f"refuses INFO ({reply.code} {reply.text})"
-    return {"error": "does not answer" if is_unanswered(reply) else refusal}
+    return {"error": "does not answer" if is_transient(reply) else refusal}
 
 
 def locations(store: Store, queues: Sequence[str]) -> Operation[list[QueueLocation]]:
     if not store.link.topology.sharded:
         return []
     views = yield from store.link.request_each([("CLUSTER", "SLOTS")], patient=False)
-    ranges = raise_on_error(min((view for (view,) in views.values()), key=is_unanswered))
+    ranges = raise_on_error(min((view for (view,) in views.values()), key=is_transient))
     found = []
     for queue in queues:
         slot = slot_of(store.queue_key(queue))
