@@ -47,7 +47,7 @@ def test_go_can_read_the_store_after_each_of_our_actions(go, inspector, client, 
     for act in (
         lambda: inspector.update_payload(Q, made["retry"], b"edited"),
         lambda: inspector.reschedule_task(Q, made["pending"], delay=100.5),
-        lambda: inspector.run_task(Q, made["completed"]),
+        lambda: inspector.run_task(Q, made["completed"], state="completed"),
         lambda: inspector.apply_all("cancel", Q, "aggregating"),
         lambda: inspector.apply_all("run", Q, "archived"),
         lambda: inspector.apply_all("archive", Q, "scheduled"),

@@ -18,6 +18,8 @@ from tests.support.servers import ClusterSet, SentinelSet, wait_for
 from tests.web.browsing import button, confirm
 from tests.web.visitor import Visitor, served
 
+pytestmark = pytest.mark.long
+
 
 def tour(visitor, queue):
     """Open the menu's pages, and one of each kind of page that those lead to. Returns the kinds."""
@@ -86,7 +88,6 @@ def proxy_to(upstream):
     return proxy
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("scripts", [True, False])
 def test_behind_a_tls_proxy(app, client, browser, tmp_path, scripts):
     fill(client, 2)
@@ -124,7 +125,6 @@ def log_in(page, name):
     page.click("[type=submit]")
 
 
-@pytest.mark.long
 def test_in_djangos_admin_after_the_session_has_ended_and_without_permission(app, client, browser, admin):
     fill(client, 2)
     listing = f"{admin}/admin/soloq/dashboard/queue?queue=default"
