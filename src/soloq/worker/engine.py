@@ -14,7 +14,7 @@ from soloq.app.app import App
 from soloq.errors import StoreError
 from soloq.store.operations.heartbeat import Order
 from soloq.worker.background import Background, Health, wait_for_event
-from soloq.worker.builtin_services import BUILTIN_SERVICES
+from soloq.worker.builtin_services import BUILTIN_SERVICES, StreamService
 from soloq.worker.claiming.exchanger import Exchanger
 from soloq.worker.claiming.queues import Queues
 from soloq.worker.config import WorkerConfig
@@ -75,8 +75,9 @@ class Engine:
         held: set[Attempt] = set()
         config.on_order = config.on_order or self._obey
         leases = LeaseService(context, config, queues, held)
+        streams = StreamService(context)
         self.worker_context = WorkerContext(
-            app.client.max_payload, leases.reporter.report, state, config.lease
+            app.client.max_payload, leases.reporter.report, state, config.lease, streams.emit
         )
         services = (*BUILTIN_SERVICES, *app.services) if services is None else services
         self._features = [make(context) for make in services]
@@ -127,6 +128,7 @@ class Engine:
         self._services: list[Service] = [
             *([] if config.in_test_kit else [leases]),
             self._maintainer,
+            streams,
             *self._features,
         ]
         """They start in this order, and close in the reverse."""

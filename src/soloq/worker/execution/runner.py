@@ -18,7 +18,7 @@ from soloq.app.routes import Route
 from soloq.errors import HandlerNotFoundError
 from soloq.model.task import Task
 from soloq.worker.background import Background
-from soloq.worker.execution.attempt import Attempt
+from soloq.worker.execution.attempt import Attempt, Emitted
 from soloq.worker.execution.executor_tracking import wait_for_executor_calls
 from soloq.worker.execution.failure_log import FailureLog
 from soloq.worker.execution.hooks import Hooks
@@ -174,10 +174,24 @@ class Runner:
     def _ended(self, attempt: Attempt, value: Any, error: BaseException | None) -> None:
         del self._running[attempt]
         conclude(self._app, attempt, value, error)
+        if attempt.emitted is not None:
+            self._background.spawn(self._after_events(attempt, attempt.emitted))
+        elif attempt.error is None:
+            self._on_finish(attempt)
+        else:
+            self._failed(attempt, attempt.error)
+
+    async def _after_events(self, attempt: Attempt, emitted: Emitted) -> None:
+        """Only an attempt that holds its lease can add to a stream."""
+        await emitted.stored()
         if attempt.error is None:
             self._on_finish(attempt)
-        elif self._failure_log.add(attempt) and self._app.error_hooks:
-            self._background.spawn(self._after_error_hooks(attempt, attempt.error))
+        else:
+            self._failed(attempt, attempt.error)
+
+    def _failed(self, attempt: Attempt, error: BaseException) -> None:
+        if self._failure_log.add(attempt) and self._app.error_hooks:
+            self._background.spawn(self._after_error_hooks(attempt, error))
         else:
             self._finish_failed(attempt)
 
