@@ -103,3 +103,9 @@ def test_one_method_is_a_command_and_an_endpoint(app, url, terminal, monkeypatch
     assert page.press("One").press("Dim").notice == "one hall 1 120.0 None warm 7"
     assert "Level: '1,5' is not" in visitor.post("/act/lamp?do=dim_down&room=a", {"level": "1,5"}).text
     assert "Room is missing" in visitor.post("/act/lamp?do=dim_down").text
+
+
+def test_a_pasted_id_is_taken_with_a_queue_too(soloq, client):
+    id = client.enqueue(Task("t")).id
+    result = soloq("task archive -q default", f'"{id.upper()}"', "missing", exits=3)
+    assert result.stdout.startswith("Archived 1 task") and "'missing'" in result.stderr

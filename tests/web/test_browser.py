@@ -246,7 +246,7 @@ def test_a_search_goes_on_by_itself_and_its_matches_are_acted_on(app, browse, mo
     tasks = (Task.json("mail:send", {"to": "Ann" if n % 50 == 0 else "Bob"}) for n in range(1500))
     app.client.enqueue_many(tasks)
     page = browse("queue?queue=default")
-    page.get_by_label("Type or prefix").fill("mail ")
+    page.get_by_label("Type, or prefix*").fill("mail ")
     page.get_by_label("Payload or error").fill(" ann ")
     page.keyboard.press("Enter")
     page.get_by_role("link", name="the type mail*").click()

@@ -27,11 +27,13 @@ def locate(inspector: Inspector, queue: str | None, **given: tuple[str, ...]) ->
     if not ids:
         raise click.UsageError("Name a task by its id.")
     located: dict[str, list[str]] = {}
+    exact = {info.id for info in inspector.tasks_by_id(queue, ids)} if queue else set()
     for id in ids:
-        if queue is not None and "…" not in id and "..." not in id:
+        found = [] if id in exact else [info for info in inspector.find(id) if queue in (None, info.queue)]
+        # With a queue, an id that is missing is left to the action, which goes on with the others.
+        if queue is not None and (id in exact or not (found or "…" in id or "..." in id)):
             located.setdefault(queue, []).append(id)
             continue
-        found = [info for info in inspector.find(id) if queue in (None, info.queue)]
         if not found and id.strip() and (longer := inspector.find(f"{id}...")):
             raise Failure(
                 f"no task has the id {id!r}, but {longer[0].id!r} starts so. Give the whole id, or end "

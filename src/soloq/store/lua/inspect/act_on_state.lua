@@ -45,7 +45,7 @@ local function visit(id, take_out)
   end
   if request.needed and call('HGET', hash, 'run_by') ~= request.token then return true end
   -- A cancelled run lives on to clean up, and may be met again in its next state.
-  local cancels_run = task.run and request.action == 'cancel'
+  local cancels_run = task.run and (request.action == 'cancel' or request.action == 'archive')
   if cancels_run and call('HGET', hash, 'run_by') == 'done ' .. request.token then return true end
   local refused, stays = needed_by_run(task), false
   if not refused then refused, stays = actions.apply(task, take_out) end
