@@ -64,6 +64,11 @@ def limited(task):
     pass
 
 
+@app.handler("leak")
+def leak(task):
+    app.leaked = b"x" * 200_000_000
+
+
 @app.handler("fail")
 def fail(task):
     raise ValueError(task.payload.decode())

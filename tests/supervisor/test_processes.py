@@ -4,8 +4,10 @@ import signal
 import sys
 from pathlib import Path
 
+import click
 import pytest
 
+from soloq.cli.worker import _read_size
 from tests.supervisor.command import alive, send
 from tests.support.servers import wait_for
 
@@ -52,6 +54,34 @@ def test_a_process_is_replaced_after_its_most_tasks(scene):
     pids = scene.pids("end quick")
     assert [pids.count(pid) for pid in dict.fromkeys(pids)] == [2, 2, 1]
     assert len(scene.pids("closed")) == 3
+
+
+def test_a_process_that_has_grown_too_large_finishes_its_tasks_and_is_replaced(scene):
+    worker = scene.start("--max-memory-per-process=200MB", "--shutdown-timeout=0")
+    scene.reaches(scene.enqueue("quick"), "completed")
+    waiting = scene.running("polite")
+    scene.reaches(scene.enqueue("leak"), "completed")
+    assert worker.records("past its limit of 200 MB")
+    scene.release()
+    assert scene.reaches(waiting, "completed").retried == 0
+    (first,) = scene.noted("closed")
+    scene.enqueue("quick")
+    assert scene.pids("start polite") == [first]
+    assert scene.noted("end quick", 2)[0] == first != scene.pids("end quick")[1]
+
+
+@pytest.mark.parametrize(
+    ("given", "size"),
+    [("500MB", 500_000_000), ("512Mi", 2**29), ("1.5 gib", 3 * 2**29), ("200000KiB", 204_800_000)],
+)
+def test_a_size_is_read_as_people_write_it(given, size):
+    assert _read_size(None, None, given) == size
+
+
+@pytest.mark.parametrize("given", ["500", "0MB", "500KB", "-1GB", "much", ""])
+def test_a_size_without_a_unit_or_too_small_is_refused(given):
+    with pytest.raises(click.BadParameter, match="500MB"):
+        _read_size(None, None, given)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

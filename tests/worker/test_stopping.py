@@ -118,7 +118,8 @@ def test_a_cancel_that_the_worker_never_heard_of_still_holds(client, hand, outco
     assert task.cancel()
     assert (task.info().state, task.info().cancel_requested) == ("active", True)
     hand.crash() if outcome == "crash" else hand.settle(attempt, outcome, error="failed")
-    assert (task.info().state, task.info().ended) == ("archived", "cancelled")
+    errors = {"retry": "failed", "requeue": "soloq: task cancelled", "crash": "asynq: task lease expired"}
+    assert (task.info().ended, task.info().last_error) == ("cancelled", errors[outcome])
 
 
 def test_only_the_attempt_that_holds_a_task_can_settle_it(client, redis, hand):

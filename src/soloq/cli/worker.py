@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("soloq.worker")
 
 _ADDRESS = re.compile(r"(?:(?:\[(?P<ip6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.\-]*)):)?(?P<port>\d{1,5})")
+_SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([kmg])(i?)b?")
 
 
 def _read_address(_: click.Context, __: click.Parameter, given: str | None) -> tuple[str, int] | None:
@@ -33,6 +34,18 @@ def _read_address(_: click.Context, __: click.Parameter, given: str | None) -> t
     if found is None or int(found["port"]) > 65535:
         raise click.BadParameter(f"{given!r} is not HOST:PORT, as in 0.0.0.0:8000")
     return found["ip6"] or found["host"] or "127.0.0.1", int(found["port"])
+
+
+def _read_size(_: click.Context, __: click.Parameter, given: str | None) -> int | None:
+    if given is None:
+        return None
+    # A bare number is refused, since Celery reads it as KiB and others as MB.
+    if not (found := _SIZE.fullmatch(given.strip().lower())):
+        raise click.BadParameter(f"{given!r} is not a number with a unit, as in 500MB, 512MiB or 1.5GB")
+    size = float(found[1]) * (1024 if found[3] else 1000) ** ("kmg".index(found[2]) + 1)
+    if size < 10**7:
+        raise click.BadParameter(f"{given!r} is less than Python itself uses: give a size such as 500MB")
+    return round(size)
 
 
 def _weights(given: tuple[str, ...], *, strict: bool) -> dict[str, int] | None:
@@ -110,6 +123,13 @@ def _weights(given: tuple[str, ...], *, strict: bool) -> dict[str, int] | None:
     type=click.IntRange(1, 2**31 - 1),
     metavar="N",
     help="Replace a process after this many attempts.",
+)
+@click.option(
+    "--max-memory-per-process",
+    "max_memory",
+    metavar="SIZE",
+    callback=_read_size,
+    help="Replace a process once it has used this much memory, such as 500MB, and its tasks have finished.",
 )
 @click.option(
     "--loop",

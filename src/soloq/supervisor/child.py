@@ -55,6 +55,7 @@ def _load(config: Config, worker_id: str, cleanup: ExitStack) -> Worker:
         lease=config.lease,
         burst=config.burst,
         max_tasks=config.max_tasks,
+        max_memory=config.max_memory,
         id=worker_id,
         loop=config.loop,
         main_thread=config.main_thread,

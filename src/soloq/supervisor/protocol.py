@@ -31,6 +31,7 @@ class Config(msgspec.Struct, kw_only=True):
     log_level: str
     log_format: str | None
     metrics: bool
+    max_memory: int | None = None
     loop: Literal["uvloop", "asyncio"] = "uvloop"
     main_thread: bool = False
     control_id: str = msgspec.field(default_factory=new_id)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import resource
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -23,6 +25,11 @@ def checked_concurrency(given: int | None, *, main_thread: bool) -> int:
     return given
 
 
+def peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 @dataclass(slots=True)
 class WorkerConfig:
     id: str
@@ -32,6 +39,7 @@ class WorkerConfig:
     shutdown_timeout: float
     burst: bool
     max_tasks: int | None
+    max_memory: int | None = None
     lease: LeaseTerms = field(default_factory=LeaseTerms)
     in_test_kit: bool = False
     """For the test kit: nothing runs in the background, and no attempt is interrupted at its timeout."""

@@ -232,12 +232,12 @@ class Engine:
 
     async def _until_done(self) -> None:
         exchanger = self.exchanger
-        ends_by_itself = self.config.burst or self.config.max_tasks
+        ends_by_itself = self.config.burst or self.config.max_tasks or self.config.max_memory
         while self._stop_at is None:
             await wait_for_event(self._changed, 60)
             if not ends_by_itself or not exchanger.is_idle or self._stop_at is not None:
                 continue
-            if self.config.max_tasks and exchanger.claimed >= self.config.max_tasks:
+            if exchanger.is_spent:
                 return
             if self.config.burst and (self.status != "active" or await self._nothing_left()):
                 return

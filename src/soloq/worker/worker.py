@@ -50,6 +50,7 @@ class Worker:
             permit wait three times as long.
         burst: Stop once no task is pending or running here.
         max_tasks: Stop after this many attempts.
+        max_memory: Stop, once the running tasks have finished, when the process has used this many bytes.
         id: The worker's id in the list of servers. By default, a random UUID.
         loop: The event loop that `run()` creates. "asyncio" is slower: use it for code that fails on uvloop.
         main_thread: Call `def` handlers on the main thread, one at a time, for code that needs it.
@@ -66,6 +67,7 @@ class Worker:
         lease: Duration = LEASE_SECONDS,
         burst: bool = False,
         max_tasks: int | None = None,
+        max_memory: int | None = None,
         id: str | None = None,
         loop: LoopKind = "uvloop",
         main_thread: bool = False,
@@ -86,11 +88,16 @@ class Worker:
             lease=LeaseTerms(checked_lease("lease", lease)),
             burst=burst,
             max_tasks=None if max_tasks is None else validation.count("max_tasks", max_tasks, least=1),
+            max_memory=(
+                None
+                if max_memory is None
+                else validation.count("max_memory", max_memory, least=10**7, most=2**60)
+            ),
         )
         self.observers: list[Callable[[Attempt], None]] = []
         """Functions to call on the event loop as each attempt ends. Add them before the start."""
         self.spent = False
-        """Whether it has returned after `max_tasks` attempts."""
+        """Whether it has returned because of `max_tasks` or `max_memory`."""
         self.health = Health()
         self.engine: Engine | None = None
         """The working parts, while it serves."""
@@ -178,7 +185,7 @@ class Worker:
                 await engine.serve(partial(self._announce_start, on_started))
             finally:
                 self.engine = None
-                self.spent = engine.exchanger.claimed == self.config.max_tasks
+                self.spent = engine.exchanger.is_spent
                 log.info("worker stopped after %.0f s", time.monotonic() - started)
 
     def _announce_start(self, on_started: Callable[[], object]) -> None:

@@ -21,7 +21,7 @@ from soloq.worker.background import Background, Health
 from soloq.worker.claiming.ahead import Pace, Waiting
 from soloq.worker.claiming.memory_guard import MemoryGuard
 from soloq.worker.claiming.queues import Queue, Queues
-from soloq.worker.config import WorkerConfig
+from soloq.worker.config import WorkerConfig, peak_memory
 from soloq.worker.execution.attempt import Attempt, Stop, WorkerContext, attempts_of
 from soloq.worker.execution.outcomes import add_result
 
@@ -76,6 +76,8 @@ class Exchanger:
     ) -> None:
         self._store = store
         self._worker_id = config.id
+        self._max_tasks, self._max_memory = config.max_tasks, config.max_memory
+        self._is_too_large = False
         self._queues = queues
         self._worker_context = worker_context
         self._background = background
@@ -115,6 +117,11 @@ class Exchanger:
     @property
     def is_idle(self) -> bool:
         return self._free == self._concurrency and not self._exchange_loops and not self._waiting_for_room
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether it has reached `max_tasks` or `max_memory`."""
+        return self._is_too_large or self.claimed == self._max_tasks
 
     @property
     def may_claim(self) -> bool:
@@ -232,7 +239,19 @@ class Exchanger:
         self.allowance -= wanted
         return request
 
+    def _check_memory(self, limit: int) -> None:
+        if (used := peak_memory()) > limit:
+            log.warning(
+                "the process has used %.0f MB, past its limit of %.0f MB, so it takes no more tasks",
+                *(used / 1e6, limit / 1e6),
+            )
+            self._is_too_large = True
+            self.stop_claiming()
+
     def _next_request(self) -> ExchangeRequest | None:
+        # Only after a task, or a limit that the app's imports pass would let none ever run.
+        if self._max_memory and self._unsettled and not self._is_too_large:
+            self._check_memory(self._max_memory)
         best = self._queues.next()
         ahead = self._pace.ahead if best is not None and not self._memory.postponing else 0
         share = -(-(self._concurrency + ahead) // _MAX_EXCHANGE_LOOPS)
