@@ -11,6 +11,8 @@ from tests.support.servers import RedisServer, wait_for
 
 LEASES = "asynq:{default}:lease"
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize("type", ["deaf", "hold the lock"])
 def test_a_handler_that_will_not_stop_is_killed_before_its_lease_ends(scene, proxy, redis, type):

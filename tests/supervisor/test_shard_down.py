@@ -9,6 +9,8 @@ from soloq import Client
 from tests.supervisor.command import send
 from tests.support.servers import ClusterSet, wait_for
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def shared_cluster(tmp_path_factory):

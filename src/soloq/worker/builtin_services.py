@@ -5,12 +5,10 @@ from __future__ import annotations
 from soloq.features.groups.service import GroupService
 from soloq.features.limits.service import LimitService
 from soloq.features.schedules.service import ScheduleService
-from soloq.features.streams.service import StreamService
+from soloq.features.streams.service import StreamService as StreamService
 from soloq.features.workflows.service import WorkflowService
 from soloq.worker.maintenance.format_watch import FormatWatch
 from soloq.worker.service import ServiceFactory
-
-__all__ = ["BUILTIN_SERVICES", "StreamService"]
 
 BUILTIN_SERVICES: tuple[ServiceFactory, ...] = (
     ScheduleService,
