@@ -124,7 +124,8 @@ WORKER_FLAGS = _hints(
             "--processes N --concurrency 1; for solo, --main-thread."
         ),
         "-B --beat -s --schedule -S --scheduler": "Drop it: every worker runs the app's schedules.",
-        "--max-tasks-per-child --max-memory-per-child": "Use --max-tasks-per-process.",
+        "--max-tasks-per-child": "Use --max-tasks-per-process.",
+        "--max-memory-per-child": "Use --max-memory-per-process, with a unit, as in 500MB.",
         "--autoscale": "Use a fixed --processes, and scale workers on the figures of `soloq metrics`.",
         "--time-limit --soft-time-limit": 'Use timeout= on a task, or App(defaults={"timeout": ...}).',
         "--prefetch-multiplier --disable-prefetch -O --optimization": "Drop it: nothing is prefetched.",
