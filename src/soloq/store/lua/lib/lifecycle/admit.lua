@@ -144,7 +144,7 @@ local function fields_of(new_task, msg, lock)
   if not order then return own_fields(new_task, msg, lock) end
   if not new_task.tags then return 'order', order, own_fields(new_task, msg, lock) end
   local tags = require('tags/index').add(new_task.id, new_task.tags)
-  return 'order', order, 'tags', tags, 'full_exit', '1', own_fields(new_task, msg, lock)
+  return 'order', order, 'tags', tags, 'full_exit', 'tags', own_fields(new_task, msg, lock)
 end
 
 -- Returns nothing if the task was created, and otherwise {outcome, the other's id, its state, when it frees}.
