@@ -17,6 +17,7 @@ from soloq.model.options import Options
 from soloq.model.task import Task
 from soloq.model.tenancy import TOP_PRIORITY
 from soloq.model.unique import Unique
+from soloq.store.connection import hash_tags
 from soloq.store.connection.operation import Operation
 from soloq.store.connection.session import Session
 from soloq.store.constants import LONGEST_LABEL
@@ -176,6 +177,8 @@ def prepare_task(store: Store, task: Task, default_id: str | None = None) -> Pre
     id = options.task_id or default_id or new_id()
     template = plan.template if task.shape is None else plan.template + shape_field(task.shape)
     terms = plan.terms
+    if terms is not None and store.link.topology.greedy_tags:
+        hash_tags.refuse_braces((id, options.group, task.type if options.unique else None))
     if options.fair or options.fair_key or options.priority or options.tags:
         terms, headers = _with_tenancy(task, plan)
         template += headers
@@ -227,12 +230,21 @@ def enqueue(
         request += changes, names, labels if any(labels) else ()
         if any(canonicals):
             request += (canonicals,)
-    return _send(store, session, queue, msgspec.Raw(_pack(request)), messages)
+    packed, in_keys = msgspec.Raw(_pack(request)), [*ids, *filter(None, names)]
+    in_keys += [each.group for each in terms if each and each.group]
+    return _send(store, session, queue, packed, messages, in_keys if "}" in "".join(in_keys) else ())
 
 
 def _send(
-    store: Store, session: Session, queue: str, request: object, messages: Sequence[bytes]
+    store: Store,
+    session: Session,
+    queue: str,
+    request: object,
+    messages: Sequence[bytes],
+    names: Sequence[str] = (),
 ) -> Operation[list[EnqueueConflict | None]]:
+    if names:
+        yield from hash_tags.check_names(session.link, store.queue_key(queue), names)
     try:
         if monotonic() >= session.memory.unguarded_until:
             yield from require_room(store, queue, messages)
