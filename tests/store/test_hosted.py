@@ -13,7 +13,7 @@ from soloq import App, Client, StoreError, StoreUnavailableError, Task, UsageErr
 from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import ErrorReply
 from tests.support.servers import RedisServer, free_port, wait_for
-from tests.support.workers import serving
+from tests.support.workers import burst, serving
 
 both_ways = pytest.mark.parametrize(
     "enqueue",
@@ -196,3 +196,14 @@ def test_a_server_without_scripts_is_refused_at_the_start(tmp_path, config):
 def test_dragonflys_documented_error_gets_the_same_refusal():
     with pytest.raises(StoreError, match="cannot run soloq's Lua scripts"):
         raise_on_error(ErrorReply("ERR", "Error running script: script tried accessing undeclared key"))
+
+
+def test_where_info_is_forbidden_the_worker_and_the_doctor_say_that_eviction_is_not_prevented(
+    tmp_path, caplog
+):
+    with RedisServer(tmp_path, "user default on nopass ~* &* +@all -info") as server:
+        burst(App(server.url))
+        assert "refuses INFO, so soloq cannot prevent eviction" in caplog.text
+        for query, level in ("", "warning"), ("?allow_eviction=true", "advice"):
+            found = App(server.url + query).inspector.diagnose()
+            assert [each.level for each in found if "cannot prevent eviction" in each.text] == [level]

@@ -14,6 +14,7 @@ PENDING = "asynq:{default}:pending"
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.long
 def test_a_planned_failover_under_load_loses_nothing_and_reruns_nothing(tmp_path, replicas):
     with SentinelSet(tmp_path, replicas=replicas, down_after=30) as servers:
         old = servers.primary()
@@ -26,12 +27,14 @@ def test_a_planned_failover_under_load_loses_nothing_and_reruns_nothing(tmp_path
         assert audit.problems(new.client()) == []
 
 
+@pytest.mark.long
 def test_every_feature_works_through_a_failover(tmp_path):
     with SentinelSet(tmp_path, down_after=30) as servers:
         tour(servers.url, servers.failover)
         assert audit.problems(servers.primary().client()) == []
 
 
+@pytest.mark.long
 def test_a_crashed_primary_is_replaced_with_every_acknowledged_task(tmp_path):
     with SentinelSet(tmp_path, down_after=2) as servers:
         # Longer than the default, as a busy machine can put a sentinel in its 30 s of TILT mode.
@@ -40,6 +43,7 @@ def test_a_crashed_primary_is_replaced_with_every_acknowledged_task(tmp_path):
         assert set(load.runs.values()) == {1}
 
 
+@pytest.mark.long
 def test_a_replica_promoted_behind_the_sentinels_backs_stops_writes_to_the_old_primary(tmp_path):
     with SentinelSet(tmp_path, down_after=30) as servers:
         servers.nodes[1].client().replicaof("NO", "ONE")
@@ -48,6 +52,7 @@ def test_a_replica_promoted_behind_the_sentinels_backs_stops_writes_to_the_old_p
         assert servers.nodes[0].client().llen(PENDING) == 0
 
 
+@pytest.mark.long
 def test_a_promoted_replica_is_not_taken_for_dead_because_the_promotion_cut_its_connections(tmp_path):
     with SentinelSet(tmp_path, down_after=30) as servers, Client(servers.url, redis_timeout=2) as client:
         replica = servers.nodes[1]
@@ -59,6 +64,7 @@ def test_a_promoted_replica_is_not_taken_for_dead_because_the_promotion_cut_its_
             client.enqueue(Task("t"))
 
 
+@pytest.mark.long
 def test_a_replica_promoted_before_it_was_ever_counted_is_noticed(tmp_path):
     with SentinelSet(tmp_path, down_after=30) as servers, Client(servers.url, redis_timeout=2) as client:
         primary, replica = servers.nodes
@@ -71,6 +77,7 @@ def test_a_replica_promoted_before_it_was_ever_counted_is_noticed(tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
+@pytest.mark.long
 def test_a_lost_replica_stops_counting_long_before_the_sentinels_give_it_up(tmp_path, fault):
     with SentinelSet(tmp_path, down_after=60) as servers, Client(servers.url) as client:
         client.enqueue(Task("t"))
@@ -79,6 +86,7 @@ def test_a_lost_replica_stops_counting_long_before_the_sentinels_give_it_up(tmp_
         assert servers.nodes[0].client().llen(PENDING) == 2
 
 
+@pytest.mark.long
 def test_min_replicas_refuses_to_call_an_unreplicated_enqueue_stored(tmp_path):
     with SentinelSet(tmp_path) as servers:
         primary, replica = servers.nodes
@@ -111,6 +119,15 @@ def test_the_password_before_the_at_sign_is_for_the_sentinels_as_in_asynq(tmp_pa
         with pytest.raises(StoreError, match="authentication failed") as refused:
             Client(url).enqueue(Task("t"))
         assert "for-" not in str(refused.value)
+
+
+def test_the_database_may_be_in_the_path(tmp_path):
+    with SentinelSet(tmp_path) as servers:
+        address, _, query = servers.url.partition("?")
+        for database in "/2?", "/0?db=2&":
+            with Client(address + database + query) as client:
+                client.enqueue(Task("t"))
+        assert servers.primary().client(db=2).llen("asynq:{default}:pending") == 2
 
 
 def test_a_url_that_mistakes_the_servers_says_so(tmp_path):

@@ -87,7 +87,7 @@ def test_no_url_means_the_environment_and_never_a_silent_default(monkeypatch):
         ("rediss://cache?ssl_cert_reqs=no", "required, optional or none"),
         ("unix://run/redis.sock", "absolute path"),
         ("redis-sentinel://a,b", "master=NAME"),
-        ("redis-sentinel://a/2?master=m", "db=N"),
+        ("redis-sentinel://a/2?master=m&db=1", "given twice"),
         ("redis-cluster://a/2", "only database 0"),
         ("local://here", "local:DIR"),
         (6379, "must be a string"),

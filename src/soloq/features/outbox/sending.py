@@ -142,6 +142,9 @@ class Sender:
     def _call(self, batch: Sequence[_Loaded]) -> Any:
         rows, messages = [(each.row.token, each.params) for each in batch], [each.message for each in batch]
         request = redis.send(self._store, self._queue, rows, messages, self._read_at)
+        if sum(map(len, messages)) > _BATCH_BYTES:
+            # A large task may need all of redis_timeout to arrive.
+            return self._run(fail_fast(self._store, request, self._store.link.timeout))
         return self._run(fail_fast(self._store, request))
 
     def _failed(self, row: Row, reason: str, *, for_good: bool = False, keeps_place: bool = False) -> None:

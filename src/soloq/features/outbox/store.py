@@ -11,6 +11,7 @@ import msgspec
 from soloq.errors import StoreFullError
 from soloq.info import Outcome
 from soloq.model.task import Task
+from soloq.store.connection import hash_tags
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.enqueue import (
     AdmitParams,
@@ -87,6 +88,8 @@ def send(
 ) -> Operation[list[EnqueueConflict | None]]:
     """Admit each (token, params) that has no marker. `read_at` is a time at which they were unsent."""
     try:
+        names = (params.get(field) for _, params in rows for field in ("id", "name", "group"))
+        yield from hash_tags.check_names(store.link, store.queue_key(queue), names)
         yield from require_room(store, queue, messages)
         if store.link.topology.sharded:
             yield from list_queue(store, queue)

@@ -14,7 +14,7 @@ from soloq.store.connection.replicas import FRESH, Replicas
 from soloq.store.connection.topology import Topology, ask
 
 _SLOTS = 16384
-_MAP_HOLDS = 10.0
+_MAP_VALID_FOR = 10.0
 
 
 def slot_of(key: str) -> int:
@@ -25,13 +25,14 @@ def slot_of(key: str) -> int:
 class Cluster(Topology):
     sharded = True
 
-    def __init__(self, seeds: list[Node]) -> None:
+    def __init__(self, seeds: list[Node], *, wait_for_replicas: bool = True) -> None:
+        self.waits_for_replicas = wait_for_replicas
         self._seeds = seeds
         self._members: list[Node] = []
         self._ranges: list[tuple[int, int, Node]] = []
         self._stale = True
         self._read_at = 0.0
-        self._silent: set[Node] = set()
+        self._unreachable: set[Node] = set()
         self._known_replicas: dict[Node, list[Node]] = {}
         self._replicas: dict[Node, Replicas] = {}
         self._counted_until: dict[Node, float] = {}
@@ -51,24 +52,26 @@ class Cluster(Topology):
         return list(dict.fromkeys(node for _, _, node in self._ranges))
 
     def replicas_to_await(self, node: Node, deadline: float) -> Operation[int]:
+        if not self.waits_for_replicas:
+            return 0
         counted_until = self._counted_until.get(node)
         if counted_until is not None and monotonic() < counted_until:
-            return self._replicas[node].in_sync
+            return (yield from self._replicas[node].to_await(deadline))
         if counted_until is not None:
-            # Others go on with the present count while this caller checks it.
+            # Other callers use the cached count while this one refreshes it.
             self._counted_until[node] = monotonic() + FRESH
         replicas, known = self._replicas.setdefault(node, Replicas(node)), self._known_replicas.get(node, [])
-        holds_for = yield from replicas.count(known, deadline)
+        valid_for = yield from replicas.count(known, deadline)
         # The map lists the replicas, and they may have changed.
-        if monotonic() - self._read_at > (FRESH if replicas.in_sync != len(known) else _MAP_HOLDS):
+        if monotonic() - self._read_at > (FRESH if replicas.in_sync != len(known) else _MAP_VALID_FOR):
             self._stale = True
-        self._counted_until[node] = monotonic() + holds_for
-        return replicas.in_sync
+        self._counted_until[node] = monotonic() + valid_for
+        return (yield from replicas.to_await(deadline))
 
     def doubt(self, node: Node, refusal: ErrorReply | None) -> None:
         self._counted_until.pop(node, None)
         if refusal is None:
-            self._silent.add(node)
+            self._unreachable.add(node)
         # During a migration the slot stays where it is, and MOVED tells when that is over.
         if refusal is None or refusal.code not in ("ASK", "TRYAGAIN"):
             self._stale = True
@@ -77,14 +80,14 @@ class Cluster(Topology):
         # In a random order, so that one node with an old view cannot mislead every attempt.
         members = random.sample(self._members, len(self._members))
         cause = ""
-        for node in sorted(dict.fromkeys([*members, *self._seeds]), key=self._silent.__contains__):
+        for node in sorted(dict.fromkeys([*members, *self._seeds]), key=self._unreachable.__contains__):
             try:
                 (reply,) = yield from ask(node, [("CLUSTER", "SLOTS")], deadline)
             except ConnectionLost as broken:
-                self._silent.add(node)
+                self._unreachable.add(node)
                 cause = str(broken)
                 continue
-            self._silent.discard(node)
+            self._unreachable.discard(node)
             if isinstance(reply, ErrorReply) and reply.code in ("ERR", "NOPERM"):
                 raise StoreError(
                     f"{node} refused CLUSTER SLOTS ({reply.text}). For a single server, use a redis:// URL."
@@ -92,14 +95,14 @@ class Cluster(Topology):
             if isinstance(reply, ErrorReply) or not reply:
                 cause = f"{node} knows of no slots yet"
                 continue
-            holders = [
+            shards = [
                 (first, last, [_member(node, *s[:2]) for s in servers]) for first, last, *servers in reply
             ]
-            self._members = list({member for _, _, servers in holders for member in servers})
+            self._members = list({member for _, _, servers in shards for member in servers})
             self._ranges = sorted(
-                ((first, last, nodes[0]) for first, last, nodes in holders), key=itemgetter(0)
+                ((first, last, nodes[0]) for first, last, nodes in shards), key=itemgetter(0)
             )
-            self._known_replicas = {primary: replicas for _, _, (primary, *replicas) in holders}
+            self._known_replicas = {primary: replicas for _, _, (primary, *replicas) in shards}
             self._stale, self._read_at = False, monotonic()
             return
         raise ConnectionLost(cause, sent=False)

@@ -41,7 +41,7 @@ class Reading:
     def lacks_room_for(self, size: int) -> bool:
         return self.used + self.added + size * (COPIES if self.guarded else 1) > self.limit
 
-    def holds_for(self, size: int) -> bool:
+    def is_fresh_for(self, size: int) -> bool:
         """Whether it is recent enough to judge a write of `size` bytes."""
         age = monotonic() - self.taken_at
         if not self.maxmemory:
@@ -69,7 +69,7 @@ class MemoryGauge:
         node = (yield from self.node_of(key)) if self._link.topology.sharded else None
         reading = self._readings.get(node)
         if reading is None or (
-            not reading.holds_for(adding)
+            not reading.is_fresh_for(adding)
             if reading.guarded or not only_if_guarded
             else monotonic() - reading.taken_at > _FRESH_SETTINGS
         ):

@@ -1,9 +1,8 @@
 """Count the replicas that a write must reach, so that no failover loses it.
 
-Each write waits for every replica that is in sync. Whichever of them is promoted then has the write. An old
-primary can go on accepting writes that nobody will keep, but its promoted replica no longer confirms them,
-so they are sent again to the new primary. A replica that merely died is told apart by its history, and
-stops counting.
+Each write waits for every replica that is in sync, so whichever of them is promoted has the write. An old
+primary can still accept writes, but its promoted replica no longer confirms them, so they are resent to the
+new primary. A replica that crashed stops counting. Its replication id tells it from one that was promoted.
 """
 
 from __future__ import annotations
@@ -21,6 +20,11 @@ _FRESH_WHILE_JOINING = 0.1
 # Replicas report once a second, and the primary counts their silence in whole seconds.
 _MOST_LAG = 2
 _FRESH_IF_NEVER_REPLICATED = 10.0
+WAIT_PROBE = "WAIT", 0, 1
+
+
+def is_forbidden(reply: object) -> bool:
+    return isinstance(reply, ErrorReply) and reply.code not in TRANSIENT_ERRORS
 
 
 class Replicas:
@@ -32,6 +36,15 @@ class Replicas:
         self._hanging: set[Node] = set()
         self._counted_at = float("-inf")
         self.in_sync = 0
+        self.allows_wait: bool | None = None
+        """Whether the server accepts WAIT. None until it has had a replica."""
+
+    def to_await(self, deadline: float) -> Operation[int]:
+        """The replicas in sync at the last count, or 0 if the server forbids WAIT."""
+        if self.in_sync and self.allows_wait is None:
+            (reply,) = yield from ask(self._primary, [WAIT_PROBE], deadline)
+            self.allows_wait = not is_forbidden(reply)
+        return self.in_sync if self.allows_wait else 0
 
     def count(self, known: list[Node], deadline: float) -> Operation[float]:
         """Update `in_sync`, and return for how many seconds it holds. `known` are those thought to be up."""
@@ -47,17 +60,17 @@ class Replicas:
         if info["role"] != "master":
             raise ConnectionLost(f"{self._primary} is not a primary now", sent=False)
         in_sync = _count_in_sync(info)
-        # After the count: a replica promoted before it is found here, and one promoted later is in it.
+        # Check after counting. A replica promoted earlier is found here, and one promoted later was counted.
         if in_sync < len(known):
             yield from self._rule_out_promotion(info["master_replid"], in_sync, known, deadline)
         self.in_sync, self._counted_at = in_sync, monotonic()
         return _FRESH_WHILE_JOINING if in_sync < len(known) else FRESH
 
     def _rule_out_promotion(
-        self, history: str, in_sync: int, known: list[Node], deadline: float
+        self, replication_id: str, in_sync: int, known: list[Node], deadline: float
     ) -> Operation[None]:
-        """A promoted replica has left the primary's history for a new one that continues it."""
-        # One that hangs would hold up a caller at every check, so it is asked again only on a new sign.
+        """Raises during a failover. A promoted replica has the primary's replication id as its former one."""
+        # A replica that hangs would delay every check. Skip it until the count drops, or has grown old.
         if monotonic() - self._counted_at >= 3 * FRESH or in_sync < self.in_sync:
             self._hanging = set()
         for replica in set(known) - self._hanging:
@@ -68,34 +81,35 @@ class Replicas:
                 if monotonic() - asked_at > _FRESH_WHILE_JOINING:
                     self._hanging.add(replica)
             else:
-                if info.get("master_replid2") == history:
+                if info.get("master_replid2") == replication_id:
                     raise ConnectionLost(f"a failover from {self._primary} is under way", sent=False)
 
 
 class SingleAddress(Topology):
     """A primary that may have replicas, as a hosted service has behind its one name."""
 
+    waits_for_replicas = True
+
     def __init__(self, node: Node) -> None:
         super().__init__(node)
-        self._in_step = 0
+        self._replicas = Replicas(node)
+        self._to_await = 0
         self._counted_until = float("-inf")
-        self._may_wait: bool | None = None
 
     def replicas_to_await(self, node: Node, deadline: float) -> Operation[int]:
         if monotonic() >= self._counted_until:
-            info = yield from _replication(node, deadline)
-            # A replica's own refusal of the write is what retires the connections to it.
-            in_sync = _count_in_sync(info) if info.get("role") == "master" else 0
-            if in_sync and self._may_wait is None:
-                (reply,) = yield from ask(node, [("WAIT", 0, 1)], deadline)
-                self._may_wait = type(reply) is not ErrorReply or reply.code in TRANSIENT_ERRORS
-            self._in_step = in_sync if self._may_wait else 0
-            self._counted_until = monotonic() + (FRESH if self._may_wait else _FRESH_IF_NEVER_REPLICATED)
-            self.alone_until = float("-inf") if self._may_wait else self._counted_until
-        return self._in_step
+            replicas, info = self._replicas, (yield from _replication(node, deadline))
+            # If this is a replica, let it refuse the write: that closes the connections to it.
+            replicas.in_sync = _count_in_sync(info) if info.get("role") == "master" else 0
+            self._to_await = yield from replicas.to_await(deadline)
+            self._counted_until = monotonic() + (
+                FRESH if replicas.allows_wait else _FRESH_IF_NEVER_REPLICATED
+            )
+            self.alone_until = float("-inf") if replicas.allows_wait else self._counted_until
+        return self._to_await
 
     def doubt(self, node: Node, refusal: ErrorReply | None) -> None:
-        if self._may_wait:
+        if self._replicas.allows_wait:
             self._counted_until = float("-inf")
         super().doubt(node, refusal)
 

@@ -14,6 +14,8 @@ _FRESH_WITHOUT_SENTINELS = 10.0
 
 
 class Sentinel(Topology):
+    waits_for_replicas = True
+
     def __init__(self, sentinels: list[Node], master: str, template: Node) -> None:
         self._sentinels = sentinels
         self._master = master
@@ -21,28 +23,27 @@ class Sentinel(Topology):
         self._primary: Node | None = None
         self._known_replicas: list[Node] = []
         self._replicas: dict[Node, Replicas] = {}
-        self._doubted = True
+        self._stale = True
         self._fresh_until = float("-inf")
 
     def locate(self, key: str, deadline: float) -> Operation[Node]:
         primary = self._primary
-        if primary is not None and not self._doubted and monotonic() < self._fresh_until:
+        if primary is not None and not self._stale and monotonic() < self._fresh_until:
             return primary
-        # Others go on with the present answer while this caller checks it.
+        # Other callers use the cached primary while this one refreshes it.
         self._fresh_until = monotonic() + FRESH
         try:
             return (yield from self._resolve(deadline))
         except ConnectionLost:
-            self._doubted = True
+            self._stale = True
             self._sentinels = [*self._sentinels[1:], self._sentinels[0]]
             raise
 
     def replicas_to_await(self, node: Node, deadline: float) -> Operation[int]:
-        return self._replicas[node].in_sync
-        yield
+        return self._replicas[node].to_await(deadline)
 
     def doubt(self, node: Node, refusal: ErrorReply | None) -> None:
-        self._doubted = True
+        self._stale = True
 
     def _resolve(self, deadline: float) -> Operation[Node]:
         try:
@@ -52,35 +53,35 @@ class Sentinel(Topology):
             if self._primary is None:
                 raise
             primary, replicas, fresh = self._primary, self._known_replicas, _FRESH_WITHOUT_SENTINELS
-        # The sentinels' list is no stand-in for INFO: it has a former primary long before that follows.
+        # INFO is needed, because sentinels list a former primary as a replica long before it is one.
         counter = self._replicas.setdefault(primary, Replicas(primary, needs_info=True))
-        holds_for = yield from counter.count(replicas, deadline)
+        valid_for = yield from counter.count(replicas, deadline)
         self._primary, self._known_replicas = primary, replicas
-        self._doubted, self._fresh_until = False, monotonic() + (fresh or holds_for)
+        self._stale, self._fresh_until = False, monotonic() + (fresh or valid_for)
         return primary
 
     def _ask_sentinels(self, deadline: float) -> Operation[tuple[Node, list[Node]]]:
         questions = [("SENTINEL", verb, self._master) for verb in ("GET-MASTER-ADDR-BY-NAME", "REPLICAS")]
         sentinels = self._sentinels
-        silence, denial = None, ""
+        unreachable, bad_answer = None, ""
         for position, sentinel in enumerate(sentinels):
             try:
                 address, listed = yield from ask(sentinel, questions, deadline)
             except ConnectionLost as broken:
-                silence = broken
+                unreachable = broken
                 continue
             if not isinstance(address, list) or not isinstance(listed, list):
                 refusal = address if isinstance(address, ErrorReply) else listed
-                denial = f"{sentinel} answered: {refusal.text}"
+                bad_answer = f"{sentinel} answered: {refusal.text}"
                 continue
             self._sentinels = sentinels[position:] + sentinels[:position]
             replicas = [dict(zip(fields[::2], fields[1::2], strict=True)) for fields in listed]
             alive = [self._node(r[b"ip"], r[b"port"]) for r in replicas if b"s_down" not in r[b"flags"]]
             return self._node(*address), alive
-        if silence is not None:
-            raise ConnectionLost(f"no sentinel answers for {self._master!r}: {silence}", sent=False)
+        if unreachable is not None:
+            raise ConnectionLost(f"no sentinel answers for {self._master!r}: {unreachable}", sent=False)
         raise StoreError(
-            f"no sentinel names a primary for {self._master!r} ({denial}). "
+            f"no sentinel names a primary for {self._master!r} ({bad_answer}). "
             "Check master=, and that the URL lists sentinels rather than data nodes."
         )
 

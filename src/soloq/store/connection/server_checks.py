@@ -1,4 +1,4 @@
-"""Check that the servers are fit to hold a queue. INFO tells all, so CONFIG may be forbidden."""
+"""Check that the servers are fit to hold a queue. It reads only INFO, as CONFIG is often forbidden."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from soloq.errors import StoreError
+from soloq.store.connection import hash_tags
 from soloq.store.connection.link import cannot_run_scripts
 from soloq.store.connection.operation import TRANSIENT_ERRORS, ErrorReply, Node, Operation
+from soloq.store.connection.replicas import WAIT_PROBE, is_forbidden
 from soloq.store.connection.topology import read_info
+from soloq.store.operations.fail_fast import fail_fast
 from soloq.store.script import Script
 
 if TYPE_CHECKING:
@@ -37,17 +40,20 @@ class Finding:
 def check_server(store: Store) -> Operation[list[Finding]]:
     """What is wrong with each primary. An error means that soloq cannot work there."""
     findings: list[Finding] = []
-    for node, (reply,) in (yield from store.link.request_each([("INFO",)], patient=False)).items():
+    link, allow_eviction = store.link, store.session.memory.allow_eviction
+    for node, (reply, wait) in (yield from link.request_each([("INFO",), WAIT_PROBE], patient=False)).items():
         if isinstance(reply, ErrorReply) and reply.code in TRANSIENT_ERRORS:
             text = f"Redis at {node} does not answer, so its queues wait and its settings were not checked."
             findings.append(Finding("warning", text))
-        elif isinstance(reply, ErrorReply):
-            text = f"Redis at {node} refuses INFO, so its version and the risk of eviction are unknown."
-            findings.append(Finding("advice", text))
-        else:
-            findings.extend(_judge(node, read_info(reply), store.session.memory.allow_eviction))
+            continue
+        info = {} if isinstance(reply, ErrorReply) else read_info(reply)
+        findings.extend(_judge(node, info, allow_eviction))
+        has_replicas = info.get("role") == "master" and info.get("connected_slaves", "0") != "0"
+        if has_replicas and link.topology.waits_for_replicas and is_forbidden(wait):
+            text = f"Redis at {node} refuses WAIT, so a failover can lose the newest tasks. Allow WAIT."
+            findings.append(Finding("warning", text))
     if not any(finding.level == "error" for finding in findings):
-        findings = [*(yield from _check_scripts(store)), *findings]
+        findings = [*(yield from _check_scripts(store)), *findings, *(yield from _check_hash_tags(store))]
     return [*(yield from check_format(store)), *findings]
 
 
@@ -75,6 +81,18 @@ def _check_scripts(store: Store) -> Operation[list[Finding]]:
     return []
 
 
+def _check_hash_tags(store: Store) -> Operation[list[Finding]]:
+    # While its shard is down, an enqueue that needs the answer asks again.
+    with suppress(StoreError):
+        if (yield from fail_fast(store, hash_tags.has_greedy_tags(store.link, store.queue_key("default")))):
+            text = (
+                "This server's hashing policy cannot take a '}' in a task's id, its group or a unique task's "
+                "type. soloq refuses such tasks, but Go programs do not."
+            )
+            return [Finding("advice", text)]
+    return []
+
+
 def check_format(store: Store) -> Operation[list[Finding]]:
     key = store.global_key("format")
     (stored,) = yield from store.link.scatter([(key, ("GET", key))], patient=False)
@@ -96,6 +114,13 @@ def _judge(node: Node, info: dict[str, str], allow_eviction: bool = False) -> It
         yield Finding(
             "error", f"Redis at {node} is version {version}. soloq needs Redis 6.2 or later, or Valkey."
         )
+    if "maxmemory_policy" not in info:
+        text = (
+            f"Redis at {node} {'hides its memory settings' if info else 'refuses INFO'}, so soloq cannot "
+            "prevent eviction: when full, it may silently drop tasks. Allow INFO. Or make sure that its "
+            "maxmemory-policy is noeviction, and add allow_eviction=true to the URL."
+        )
+        yield Finding("advice" if allow_eviction else "warning", text)
     policy = info.get("maxmemory_policy", "noeviction")
     if policy != "noeviction" and info.get("maxmemory") != "0":
         at_risk = "uniqueness locks, so duplicates could run" if policy.startswith("volatile") else "tasks"

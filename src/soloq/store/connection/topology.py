@@ -15,7 +15,10 @@ class Topology:
     sharded = False
     """Whether a script may touch only keys that share a hash tag."""
     alone_until = -inf
-    """Until then, `node` has every key and no replica to wait for, so a request need not ask."""
+    """Until then there is one server and no replica to wait for, so a request can skip `locate`."""
+    waits_for_replicas = False
+    greedy_tags: bool | None = None
+    """See hash_tags.py. None until the server has been asked."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -34,7 +37,7 @@ class Topology:
         yield
 
     def doubt(self, node: Node, refusal: ErrorReply | None) -> None:
-        """Distrust what is known of `node`: it did not answer, or it redirected the request."""
+        """Called when `node` did not answer, or redirected a request. What is cached of it may be stale."""
         if refusal is not None and refusal.code == "MOVED":
             raise StoreError(f"{node} is part of a Redis Cluster. Use a redis-cluster:// URL.")
 
@@ -43,7 +46,7 @@ def ask(node: Node, commands: Sequence[Command], deadline: float) -> Operation[l
     """Send commands to one node, with a short timeout that leaves time to try others."""
     patience = min(max((deadline - monotonic()) / 5, 0.1), 2.0)
     give_up_at = monotonic() + patience
-    # Twice, as a kept connection may be closed while its server is well: a failover closes them all.
+    # Try twice: the first connection may be an idle one that a failover has closed.
     for _ in range(2):
         try:
             replies: list[Any] = yield Send(node, commands, patience)
@@ -52,7 +55,7 @@ def ask(node: Node, commands: Sequence[Command], deadline: float) -> Operation[l
             cause = str(broken)
         if monotonic() >= give_up_at:
             break
-    # The caller's own request has not gone anywhere.
+    # These commands only ask, so the caller's own request is still unsent.
     raise ConnectionLost(cause, sent=False)
 
 

@@ -26,6 +26,7 @@ _IGNORED = (
 )  # fmt: skip
 _SIGN_IN = (*_COMMON, "username", "password", "credential_provider", "client_name", "socket_timeout")
 _SINGLE = (*_SIGN_IN, "db", "wait_for_replicas")
+_CLUSTER = (*_SIGN_IN, "wait_for_replicas")
 _SENTINEL = (*_SIGN_IN, "db", "master", "sentinel_tls")
 _TLS = (
     "ssl_ca_certs", "ssl_ca_path", "ssl_ca_data", "ssl_certfile", "ssl_keyfile", "ssl_password",
@@ -41,8 +42,8 @@ _PARAMETERS = {
     "redis-socket": _SINGLE,
     "redis-sentinel": _SENTINEL,
     "rediss-sentinel": (*_SENTINEL, *_TLS),
-    "redis-cluster": _SIGN_IN,
-    "rediss-cluster": (*_SIGN_IN, *_TLS),
+    "redis-cluster": _CLUSTER,
+    "rediss-cluster": (*_CLUSTER, *_TLS),
 }
 _ADDRESS = re.compile(
     r"(?:\[(?P<ip6>[0-9a-fA-F:.]+)\]|(?P<host>(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?))(?::(?P<port>\d{1,5}))?"
@@ -102,20 +103,20 @@ def _on_network(scheme: str, userinfo: str, hosts: str, path: str, query: dict[s
     kind = scheme.partition("-")[2]
     addresses = [_address(host, 26379 if kind == "sentinel" else 6379) for host in hosts.split(",")]
     if kind == "sentinel":
-        if path not in ("", "0"):
-            raise _bad("Go's Asynq ignores a database in the path of a Sentinel URL, so give it as db=N")
         if not query.get("master"):
             raise _bad("a Sentinel URL needs ?master=NAME")
+        path = "" if path == "0" else path  # Beside db=, a bare /0 is only a habit.
         # As in Asynq, what stands before the @ is for the sentinels.
         sentinel_tls = (tls or Tls()) if _flag(query, "sentinel_tls", tls is not None) else None
         sentinels = [Node(*address, 0, *_sign_in(userinfo, {}), sentinel_tls) for address in addresses]
-        return Sentinel(sentinels, query["master"], _data_node("", 0, "", "", query, tls))
+        return Sentinel(sentinels, query["master"], _data_node("", 0, path, "", query, tls))
     nodes = [_data_node(*address, path, userinfo, query, tls) for address in addresses]
     if kind == "cluster":
         if nodes[0].db:
             raise _bad("a Cluster has only database 0", "Use prefix= to keep applications apart.")
         name = next((node.host for node in nodes if not re.fullmatch(r"[\d.]+|.*:.*", node.host)), None)
-        return Cluster([node._replace(cluster_name=name) for node in nodes])
+        seeds = [node._replace(cluster_name=name) for node in nodes]
+        return Cluster(seeds, wait_for_replicas=_flag(query, "wait_for_replicas", True))
     if len(nodes) > 1:
         raise _bad(f"several hosts need {scheme}-sentinel:// or {scheme}-cluster://")
     return _single(nodes[0], query)
