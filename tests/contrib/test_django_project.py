@@ -133,6 +133,7 @@ def test_manage_py_finds_the_example_sites_tasks(project):
     project.run("the_note_is_counted")
 
 
+@pytest.mark.long
 def test_the_dashboard_in_a_browser_under_wsgi(project):
     if not (program := shutil.which("chromium")):
         (pytest.fail if os.environ.get("SOLOQ_REQUIRE_TOOLS") == "1" else pytest.skip)("no Chromium on PATH")

@@ -182,6 +182,19 @@ def test_schedules_check_in(app, inbox):
     assert len({span["trace_id"] for span in inbox.attempts()}) == 4
 
 
+@pytest.mark.parametrize(
+    ("spec", "reason"),
+    [("0 0 15W * *", "no 15W"), ("0 0 L-2 * *", "no L-2"), ("@every 1h1s", "whole minutes")],
+)
+def test_a_schedule_that_sentry_cannot_express_runs_with_one_warning(app, inbox, caplog, spec, reason):
+    app.handler("t")(lambda task: None)
+    app.schedule(spec, Task("t"), name=spec)
+    with isolated(app) as queue:
+        queue.advance(3 * 3600 if "@" in spec else 70 * 86400, schedules=True)
+        assert queue.drain() >= 2
+    assert (inbox.of("check_in"), caplog.text.count(reason)) == ([], 1)
+
+
 @pytest.mark.parametrize(("type", "error"), [("fail", "ZeroDivisionError"), ("hang", "TaskTimeoutError")])
 def test_events_are_flushed_before_a_process_exits_or_is_killed(url, client, tmp_path, type, error):
     client.enqueue(Task(type), max_retry=1, timeout=0.1 if type == "hang" else 60)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import UTC
-from functools import partial
+from functools import lru_cache, partial
 from hashlib import sha256
 from math import ceil
 from time import monotonic
@@ -25,6 +26,7 @@ from soloq.app.middleware import AsyncMiddleware, CallNext
 from soloq.app.routes import Route
 from soloq.client.client import Client
 from soloq.client.prepare import Batch
+from soloq.contrib.crontab import plain_crontab
 from soloq.errors import RevokeTask, SkipRetry, Snooze, TaskCancelledError
 from soloq.features.schedules import cron
 from soloq.features.schedules.declaration import Schedule
@@ -148,20 +150,35 @@ def _slug(name: str) -> str:
 
 
 def _monitor_config(schedule: Schedule) -> dict[str, Any] | None:
-    """None if Sentry cannot express it: an interval that is not whole minutes, or a zone with no name."""
-    timing, options = cron.parse(schedule.spec, schedule.tz or UTC), schedule.task.options
-    zone = "UTC" if schedule.tz in (None, UTC) else getattr(schedule.tz, "key", None)
-    config: dict[str, Any] = {
+    """None, with a warning, if Sentry cannot express the schedule."""
+    options = schedule.task.options
+    try:
+        timing = _timing_config(schedule)
+    except ValueError as error:
+        _warn_once(f"Schedule {schedule.name!r} has no Sentry monitor, because {error}.")
+        return None
+    return {
         "checkin_margin": 5 + ceil(options.delay / 60),
         "max_runtime": ceil((options.timeout or DEFAULT_TIMEOUT) / 60) + 1,
+        **timing,
     }
+
+
+def _timing_config(schedule: Schedule) -> dict[str, Any]:
+    timing = cron.parse(schedule.spec, schedule.tz or UTC)
     if isinstance(timing, cron.Every):
         minutes, rest = divmod(timing.period, 60_000)
-        return (
-            None if rest else config | {"schedule": {"type": "interval", "value": minutes, "unit": "minute"}}
-        )
-    fields = cron.SHORTHANDS.get(schedule.spec.lower(), schedule.spec).replace("?", "*")
-    return config | {"schedule": {"type": "crontab", "value": fields}, "timezone": zone} if zone else None
+        if rest:
+            raise ValueError("Sentry's intervals are whole minutes")
+        return {"schedule": {"type": "interval", "value": minutes, "unit": "minute"}}
+    if not (zone := "UTC" if schedule.tz in (None, UTC) else getattr(schedule.tz, "key", None)):
+        raise ValueError("Sentry needs a time zone with an IANA name")
+    return {"schedule": {"type": "crontab", "value": plain_crontab(schedule.spec, timing)}, "timezone": zone}
+
+
+@lru_cache(1000)
+def _warn_once(text: str) -> None:
+    logging.getLogger("soloq.sentry").warning(text)
 
 
 def _describe(scope: sentry_sdk.Scope, attempt: Attempt) -> None:
