@@ -25,6 +25,7 @@ def promtool(*arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.long
 def test_the_rules_are_valid_and_each_fires_when_it_should():
     promtool("check", "rules", "alerts.yml")
     promtool("test", "rules", "alerts.test.yml")
@@ -44,6 +45,23 @@ def test_the_queries_of_the_board_parse(tmp_path):
     rules = [{"record": f"panel:{n}", "expr": query} for n, query in enumerate(queries)]
     (tmp_path / "board.yml").write_text(json.dumps({"groups": [{"name": "board", "rules": rules}]}))
     promtool("check", "rules", tmp_path / "board.yml")
+
+
+def test_no_figure_on_the_board_outlives_the_exporter(tmp_path):
+    panels = json.loads((FOLDER / "grafana.json").read_text())["panels"]
+    targets = {each["title"]: each["targets"][0] for each in panels if each["type"] == "stat"}
+    # For a range query, Grafana shows the last value in the range, however old it is.
+    assert all(target["instant"] and not target["range"] for target in targets.values())
+    expected = {"Redis answers": {"2m": [1], "9m": [0]}, "Overdue schedules": {"2m": [0], "9m": []}}
+    checks = [
+        {"expr": targets[title]["expr"], "eval_time": at, "exp_samples": [{"value": each} for each in values]}
+        for title, by_time in expected.items()
+        for at, values in by_time.items()
+    ]
+    series = [{"series": "soloq_store_up", "values": "1 1 1 stale"}]
+    test = {"tests": [{"interval": "1m", "input_series": series, "promql_expr_test": checks}]}
+    (tmp_path / "test.yml").write_text(json.dumps(test))
+    promtool("test", "rules", tmp_path / "test.yml")
 
 
 @pytest.mark.parametrize("file", ["alerts.yml", "grafana.json"])

@@ -51,6 +51,21 @@ def test_queue_metrics_have_asynqs_names_and_the_values_that_go_reads(app, hand,
     assert b"# TYPE asynq_tasks_failed_total counter" in page
 
 
+def test_one_figure_counts_all_that_could_run_now(app, hand, advance):
+    def runnable():
+        return samples(render(inspector=app.inspector))["soloq_tasks_runnable", "default"]
+
+    app.client.enqueue_many(Task("t", fair_key=f"tenant{n % 3}") for n in range(100))
+    app.client.enqueue_many([Task("t", priority=5), Task("t", delay=5), Task("t", delay=500)])
+    app.client.enqueue_many([Task("t", unique=Unique.serial())] * 3)
+    hand.claim(2)
+    assert runnable() == 102
+    advance(10)
+    assert runnable() == 103
+    app.inspector.pause("default")
+    assert runnable() == 2
+
+
 def test_deduplicated_enqueues_are_counted_and_odd_names_stay_text(app):
     odd = 'a"b\\} 1'
     app.client.enqueue_many([Task(odd, unique=True)] * 3 + [Task("sync", unique=Unique.latest())] * 4)

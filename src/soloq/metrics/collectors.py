@@ -117,9 +117,18 @@ def _queue_metrics(overview: Overview, counts: Sequence[DedupCount], *, is_up: b
             if (value := getattr(info, field)) is not None:
                 family.add_metric([info.queue], value)
         yield family
+    yield _runnable(queues)
     yield _deduplicated(counts)
     yield _archive_drops(queues)
     yield from _waiting(queues)
+
+
+def _runnable(queues: Sequence[QueueInfo]) -> Metric:
+    """The figure to autoscale on. More workers would not help tasks that wait for a key or a limit."""
+    family = GaugeMetricFamily("soloq_tasks_runnable", "Tasks that run, or could run now.", labels=["queue"])
+    for info in queues:
+        family.add_metric([info.queue], info.active + (0 if info.paused else info.pending + info.due))
+    return family
 
 
 def _waiting(queues: Sequence[QueueInfo]) -> Iterator[Metric]:
