@@ -442,6 +442,7 @@ def test_producers_keep_the_table_small_when_no_relay_runs(shop):
     assert (shop.rows, shop.app.inspector.queue_info("default").pending) == (0, 1100)
 
 
+@pytest.mark.long
 def test_on_a_cluster(open_shop, tmp_path):
     with ClusterSet(tmp_path / "cluster", shards=2) as cluster:
         shop = open_shop(App(cluster.url))
