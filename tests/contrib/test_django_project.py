@@ -139,7 +139,7 @@ def test_the_dashboard_in_a_browser_under_wsgi(project):
         (pytest.fail if os.environ.get("SOLOQ_REQUIRE_TOOLS") == "1" else pytest.skip)("no Chromium on PATH")
     from playwright.sync_api import expect, sync_playwright
 
-    from tests.web.test_browser import QUIET
+    from tests.web.browsing import QUIET
 
     port, complaints = free_port(), []
     with ThreadPoolExecutor(1) as thread, project.server.client() as redis, sync_playwright() as playwright:
