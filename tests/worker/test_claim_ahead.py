@@ -21,12 +21,20 @@ from tests.support.workers import burst, serving
 
 @pytest.fixture
 def ten_ahead(monkeypatch):
-    """Workers claim ten tasks of type "t" ahead from their second exchange, however busy this machine is."""
+    """Workers claim ten tasks ahead until their first pause, however busy this machine is."""
 
-    def note_reply(pace, _sent_at):
-        pace.ahead, pace.quick_types = 0 if pace._paused_until else 10, ["t"]
+    class Fixed(Pace):
+        def __init__(self):
+            super().__init__()
+            self.ahead, self.quick_types = 10, ["t", "def", "async"]
 
-    monkeypatch.setattr(Pace, "note_reply", note_reply)
+        def note_end(self, _attempt):
+            pass
+
+        def note_reply(self, _sent_at):
+            pass
+
+    monkeypatch.setattr("soloq.worker.claiming.exchanger.Pace", Fixed)
 
 
 @pytest.fixture
@@ -133,7 +141,7 @@ def test_the_claims_of_an_unread_reply_can_be_given_back_once(app, client, hand)
 
 
 @pytest.mark.parametrize("kinds", ["def", "async", "def async"])
-def test_each_task_runs_once_and_no_more_run_at_once_than_the_concurrency(app, patient, monkeypatch, kinds):
+def test_each_task_runs_once_and_no_more_run_at_once_than_the_concurrency(app, patient, kinds):
     running, ran, most_running, most_held = set(), [], [], []
 
     def begin(task):
@@ -158,7 +166,6 @@ def test_each_task_runs_once_and_no_more_run_at_once_than_the_concurrency(app, p
         end(task)
 
     types = kinds.split()
-    monkeypatch.setattr(Pace, "note_reply", lambda pace, _: vars(pace).update(ahead=10, quick_types=types))
     with serving(app, concurrency=3) as worker:
         app.client.enqueue_many(Task(types[n // 2 % len(types)], str(n).encode()) for n in range(120))
         wait_for(lambda: len(ran) == 120 and counts(app) == (0, 0), "all to run")
@@ -169,26 +176,26 @@ def test_each_task_runs_once_and_no_more_run_at_once_than_the_concurrency(app, p
 @pytest.mark.parametrize("blocks_loop", [False, True])
 def test_a_short_task_does_not_wait_behind_a_long_one(app, ten_ahead, monkeypatch, blocks_loop):
     release, ran, held = threading.Event(), [], []
-    monkeypatch.setattr(ahead, "LONGEST_WAIT", 0.3)
+    monkeypatch.setattr(ahead, "LONGEST_WAIT", 0.5)
 
     def handle(task):
         ran.append((int(task.payload), current().retried))
-        if task.payload == b"1":
-            held.append(worker.engine.exchanger.claimed)
+        if task.payload == b"0":
+            held.append(counts(app)[1])
             release.wait(60)
 
     async def block(task):
         handle(task)
 
     app.handler("t")(block if blocks_loop else handle)
-    with serving(app, concurrency=1) as worker:
+    app.client.enqueue_many(numbered(30))
+    with serving(app, concurrency=1):
         try:
-            app.client.enqueue_many(numbered(30))
-            wait_for(lambda: held and counts(app) == (28, 1), "the others to be given back")
+            wait_for(lambda: held and counts(app) == (29, 1), "the others to be given back")
         finally:
             release.set()
         wait_for(lambda: counts(app) == (0, 0), "the rest to run")
-    assert held[0] > 2
+    assert held[0] > 1
     assert ran == [(number, 0) for number in range(30)]
 
 
@@ -208,11 +215,19 @@ def test_a_blocked_loop_does_not_keep_claims_that_it_has_not_read(app, redis, te
     with serving(app, concurrency=1):
         try:
             assert block.wait(60)
-            wait_for(lambda: counts(app)[0] == 29, "the unread claims to be given back")
+            wait_for(lambda: counts(app)[0] == 30, "the unread claims to be given back")
         finally:
             release.set()
         wait_for(lambda: counts(app) == (0, 0), "the rest to run")
-    assert sorted(ran) == list(range(30))
+    assert ran == list(range(30))
+
+
+def test_one_slot_keeps_the_exact_order(app, patient):
+    ran = []
+    app.handler("t")(lambda task: ran.append(int(task.payload)))
+    app.client.enqueue_many(numbered(500))
+    burst(app, concurrency=1)
+    assert ran == list(range(500))
 
 
 def test_a_timeout_starts_when_its_task_does_and_a_deadline_stays(app, patient):

@@ -107,6 +107,7 @@ class Waiting:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._is_watched = False
+        self.is_giving_back = False
 
     def expect(self, call: Call) -> None:
         """Before sending an exchange that claims ahead."""
@@ -156,6 +157,7 @@ class Waiting:
         """All of them and the last first, since each goes to the front of its queue."""
         with self._lock:
             calls, attempts = list(reversed(self._unread)), list(reversed(self.attempts))
+            self.is_giving_back = True
             self._unread.clear()
             self.attempts.clear()
         store, by_queue = self._store, defaultdict[str, list[Finished]](list)
@@ -171,3 +173,4 @@ class Waiting:
                     store.run(fail_fast(store, settle_all(store, queue, self._worker_id, unstarted)))
         finally:
             self._on_given_back(attempts)
+            self.is_giving_back = False

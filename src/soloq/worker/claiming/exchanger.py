@@ -248,12 +248,17 @@ class Exchanger:
             self._is_too_large = True
             self.stop_claiming()
 
+    def _may_claim_ahead(self) -> bool:
+        # A worker with one slot keeps the queue's exact order, and two replies can overtake each other.
+        may_overtake = self._waiting.is_giving_back or (self._concurrency == 1 and self._requests)
+        return not may_overtake and not self._memory.postponing
+
     def _next_request(self) -> ExchangeRequest | None:
         # Only after a task, or a limit that the app's imports pass would let none ever run.
         if self._max_memory and self._unsettled and not self._is_too_large:
             self._check_memory(self._max_memory)
         best = self._queues.next()
-        ahead = self._pace.ahead if best is not None and not self._memory.postponing else 0
+        ahead = self._pace.ahead if best is not None and self._may_claim_ahead() else 0
         share = -(-(self._concurrency + ahead) // _MAX_EXCHANGE_LOOPS)
         self._batch = min(MAX_BATCH, share if ahead or self._is_split else self._concurrency)
         while self._unsettled:
