@@ -46,8 +46,10 @@ local function mark_exclusive(claims, id, name)
 end
 
 local function lease_claims(claims, score, exclusive_score)
-  local ids, is_exclusive = claims.ids, claims.is_exclusive
-  if #ids == 1 then return call('ZADD', Q .. 'lease', is_exclusive and exclusive_score or score, ids[1]) end
+  local ids, is_exclusive, is_read = claims.ids, claims.is_exclusive, claims.is_read_at_exit
+  if #ids == 1 and not is_read then
+    return call('ZADD', Q .. 'lease', is_exclusive and exclusive_score or score, ids[1])
+  end
   -- A small sorted set parses every score on each insertion. One long member turns it into a skip list.
   local long_member = #ids > 8 and string.rep('-', 65)
   local members, offset = new_list(2 * #ids + 2), long_member and 2 or 0
@@ -56,6 +58,12 @@ local function lease_claims(claims, score, exclusive_score)
     local id = ids[index]
     members[offset + 2 * index - 1] = is_exclusive and is_exclusive[id] and exclusive_score or score
     members[offset + 2 * index] = id
+  end
+  if is_read then
+    local nudged = require('lifecycle/fast_path').nudged
+    for at = offset + 1, #members, 2 do
+      if is_read[members[at + 1]] then members[at] = nudged(members[at]) end
+    end
   end
   call('ZADD', Q .. 'lease', unpack(members))
   if long_member then call('ZREM', Q .. 'lease', long_member) end
@@ -69,7 +77,7 @@ local function take(worker, wanted, claims, details)
   local popped, had_turn = pending_head.pop(wanted)
   if not popped then return end
   claims.popped = true
-  local owner, size, full_exits = worker .. ':' .. claims.token, 0, nil
+  local owner, size = worker .. ':' .. claims.token, 0
   local exclusive_length, exclusive_owner = claims.length * constants.EXCLUSIVE_LEASE_FACTOR, nil
   for index = 1, #popped do
     if size >= constants.MAX_BATCH_BYTES then
@@ -111,8 +119,8 @@ local function take(worker, wanted, claims, details)
       add_claim(claims, id, fields)
       -- A workflow's worker always sends an outcome.
       if full_exit and full_exit ~= 'journal' then
-        full_exits = full_exits or {}
-        append(full_exits, id)
+        claims.is_read_at_exit = claims.is_read_at_exit or {}
+        claims.is_read_at_exit[id] = true
       end
     end
   end
@@ -120,7 +128,6 @@ local function take(worker, wanted, claims, details)
   call('LPUSH', Q .. 'active', unpack(claims.ids))
   lease_claims(claims, claims.token, claims.exclusive_token)
   if exclusive_owner then claims.fence = require('lifecycle/fence')() end
-  for index = 1, full_exits and #full_exits or 0 do require('lifecycle/fast_path').disable(full_exits[index]) end
 end
 
 -- For a call that is sent again: those of its claims that are still held, under a fresh lease.

@@ -31,7 +31,7 @@ local function keep_quickly(id, outcome)
   local hash = TASK .. id
   local msg, awaited, full_exit, name, lock, group, watched, run =
     unpack(call('HMGET', hash, 'msg', 'awaited', 'full_exit', 'key', 'unique_key', 'group', 'watched', 'run'))
-  if not msg or full_exit or group or watched or run then return false end
+  if not msg or (full_exit and full_exit ~= 'tags') or group or watched or run then return false end
   if name or lock then require('unique/release').for_task({ id = id, name = name, lock = lock }, true) end
   local score = outcome.result and write(hash, msg, outcome.retention, 'result', ARGV[outcome.result])
     or write(hash, msg, outcome.retention)

@@ -2,12 +2,28 @@
 --
 -- A task whose hash has the field `full_exit` must not take it. Finding those costs the others nothing: such a
 -- task's lease never keeps its first score, and a changed score makes settling read the hash anyway.
+-- With the value 'tags' the hash is read, but only to take the task out of the index of tags.
 
 local new_list = require('runtime/new_list')
 
--- The only test for this path. `outcome` is what the worker sent: nothing for a success with no record to keep.
-local function applies(id, outcome, token, score)
-  return not outcome and (score == token or call('HEXISTS', TASK .. id, 'full_exit') == 0)
+local last_score, last_nudged, last_token, last_owner
+
+-- One microsecond away, and never a whole second, which would mean a Go server's lease.
+local function nudged(score)
+  if score ~= last_score then
+    local step = string.sub(score, -6) == '999999' and -1e-6 or 1e-6
+    last_score, last_nudged = score, string.format('%.6f', score + step)
+  end
+  return last_nudged
+end
+
+-- For an attempt whose lease's `score` is not its token. Returns whether it is still held, as lease.is_held() does,
+-- whether a success must go through exit.leave(), and the task's field `tags`.
+local function examine(worker, id, token, score)
+  if not score or score % 1 == 0 then return false end
+  if token ~= last_token then last_token, last_owner = token, string.format('%s:%.6f', worker, token) end
+  local fields = call('HMGET', TASK .. id, 'owner', 'full_exit', 'tags')
+  return fields[1] == last_owner, fields[2] and fields[2] ~= 'tags', fields[3]
 end
 
 -- Sends every end of this task through exit.leave(), even if it is running now. The task must exist.
@@ -16,9 +32,7 @@ local function disable(id)
   call('HSET', TASK .. id, 'full_exit', '1')
   local token = string.match(call('HGET', TASK .. id, 'owner') or '', '[%d.]+$')
   if token and tonumber(token) == tonumber(call('ZSCORE', Q .. 'lease', id)) then
-    -- One microsecond away, and never a whole second, which would mean a Go server's lease.
-    local step = string.sub(token, -6) == '999999' and -1e-6 or 1e-6
-    call('ZADD', Q .. 'lease', string.format('%.6f', token + step), id)
+    call('ZADD', Q .. 'lease', nudged(token), id)
   end
 end
 
@@ -44,4 +58,4 @@ local function leave_all(indexes, names, timed_locks)
   call('DEL', unpack(hashes))
 end
 
-return { applies = applies, disable = disable, leave_all = leave_all }
+return { nudged = nudged, examine = examine, disable = disable, leave_all = leave_all }

@@ -55,10 +55,14 @@ local function attempts(worker, tokens, outcomes, names, timed_locks, keeps_valu
     local id, token = ARGV[index + 1], tokens[index]
     -- Tasks that were claimed together have the same score, and parsing one is slow.
     if scores[index] ~= scores[index - 1] then score = tonumber(scores[index]) end
-    if score == token or require('lifecycle/lease').is_held(worker, id, token, score) then
+    local is_held, full_exit, tags = true, nil, nil
+    if score ~= token then is_held, full_exit, tags = fast_path.examine(worker, id, token, score) end
+    if is_held then
       held[#held + 1] = id
-      if fast_path.applies(id, outcomes[index], token, score) then
+      -- The worker sends no outcome for a success with no record to keep.
+      if not outcomes[index] and not full_exit then
         fast[#fast + 1] = index
+        if tags then require('tags/index').remove(id, tags) end
       else
         local outcome = outcomes[index] or { kind = 'complete' }
         local is_done = outcome.kind == 'complete' and outcome.retention
