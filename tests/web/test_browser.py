@@ -9,7 +9,7 @@ from soloq.inspector.inspector import Inspector
 from soloq.presentation.display import STATES
 from tests.support.proxy import Proxy
 from tests.support.sample_workflow import Publishing
-from tests.web.browsing import QUIET, button, confirm  # noqa: F401
+from tests.web.browsing import button, confirm
 from tests.web.visitor import HOSTILE, served
 
 
