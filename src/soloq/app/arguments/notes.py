@@ -20,6 +20,7 @@ import msgspec
 from soloq.app.arguments import classes
 from soloq.app.arguments.hints import Annotation
 from soloq.app.arguments.identical import is_identical
+from soloq.app.arguments.sorted_sets import SortedFrozenSet, SortedSet
 from soloq.model import encoding, models, validation
 from soloq.model.secrets import STARS
 
@@ -56,7 +57,7 @@ def _sorted(members: Iterable[Any]) -> list[Any]:
     return sorted(members, key=lambda member: encoding.encode_in_order(member, sort_sets=True))
 
 
-def _parts(whole: Any, *, as_set: bool = False) -> dict[str, Any] | None:
+def parts_of(whole: Any, *, as_set: bool = False) -> dict[str, Any] | None:
     """What a model or a container holds, by label: a field's name, a key's text or an index."""
     if (fields := models.fields_of(whole)) is not None:
         return fields
@@ -85,6 +86,8 @@ def compare(given: Any, back: Any, annotation: Annotation, *, is_result: bool = 
 
     A result is there already and cannot be refused, so its note says what was lost.
     """
+    if type(given) in (SortedSet, SortedFrozenSet):
+        given = set(given) if isinstance(given, set) else frozenset(given)
     kind = type(given)
     is_plain = kind in encoding.SCALARS or (annotation.is_open and classes.has_only_builtins(given))
     if (is_plain and given == back) or is_identical(given, back):
@@ -135,11 +138,11 @@ def _compare_alike(given: Any, back: Any, annotation: Annotation, is_result: boo
         return _compare_times(given, back)
     if isinstance(given, deque) and given.maxlen is not None:
         raise Changed(given, back)
-    if (ours := _parts(given)) is None:
+    if (ours := parts_of(given)) is None:
         if given != back:
             raise Changed(given, back)
         return {}
-    theirs = _parts(back, as_set=isinstance(given, _SETS))
+    theirs = parts_of(back, as_set=isinstance(given, _SETS))
     if theirs is None or ours.keys() != theirs.keys():
         raise Changed(given, back)
     note: Note = {}
@@ -216,6 +219,24 @@ def restore(value: Any, note: Note, annotation: Annotation) -> Any:
     return value
 
 
+def applicable(note: Note, value: Any, annotation: Annotation) -> Note:
+    """A note that was written without this annotation, less the parts that would break it."""
+    name, is_open = note.get("as", ""), annotation.is_open
+    if annotation.member(name) and name not in _CONTAINERS:
+        return note
+    if name and is_open and name not in _NAMES.values():
+        return {}
+    fits = {"as": annotation.allows(name), "class": is_open, "in": False}
+    fits |= dict.fromkeys(("keys", "key_classes"), annotation.has_open_keys)
+    parts, annotation_of = parts_of(value) or {}, annotation.parts(type(value))
+    inner = {
+        label: applicable(each, parts[label], annotation_of(label))
+        for label, each in note.get("in", {}).items()
+        if label in parts
+    }
+    return {field: part for field, part in note.items() if fits.get(field, True)} | {"in": inner}
+
+
 def _replace_keys(mapping: dict[Any, Any], keys: list[Any]) -> None:
     """In place, so that it keeps its class."""
     items = list(zip(keys, mapping.values(), strict=True))
@@ -235,7 +256,7 @@ def _in_zone(moment: Any, zone: ZoneInfo) -> Any:
 
 
 def _restore_parts(whole: Any, notes: Mapping[str, Note], annotation: Annotation, *, as_set: bool) -> Any:
-    if (parts := _parts(whole, as_set=as_set)) is None:
+    if (parts := parts_of(whole, as_set=as_set)) is None:
         return whole
     kind: Any = type(whole)
     annotation_of, is_model = annotation.parts(kind), models.field_defaults(kind) is not None

@@ -15,6 +15,7 @@ from soloq.app.arguments import unknown
 from soloq.app.arguments.notes import Note
 from soloq.app.arguments.shape import Shape, read_shape
 from soloq.app.arguments.signature import Signature
+from soloq.app.arguments.sorted_sets import with_sorted_sets
 from soloq.model import encoding
 from soloq.store.messages import shape_of
 
@@ -79,6 +80,14 @@ class CallReader:
         if len(args) + len(kwargs) != len(passed):
             return None
         return _Shortcut(len(args), tuple(kwargs), tuple(omitted.items()))
+
+    def sort_sets(self) -> None:
+        """For a workflow, whose arguments must have one order in every process."""
+        function = self._function
+        if any(c.has_sets or c.has_custom or c.has_any for c in self._signature.codecs.values()):
+            self._function = lambda *args, **kwargs: function(
+                *with_sorted_sets(args), **with_sorted_sets(kwargs)
+            )
 
     def call_instead(self, function: Callable[..., Any]) -> None:
         """For a test's patch, which gets the arguments as the caller wrote them."""

@@ -11,6 +11,7 @@ import msgspec
 from soloq.app.arguments import hints, notes
 from soloq.app.arguments.codec import Codec
 from soloq.app.arguments.notes import Note
+from soloq.app.arguments.sorted_sets import with_sorted_sets
 from soloq.errors import PayloadError
 from soloq.model import encoding, secrets
 from soloq.model.encoding import NOTES
@@ -52,6 +53,19 @@ def _extract(stored: Any) -> tuple[Any, Note]:
     return stored, {"in": inner} if inner else {}
 
 
+def with_note(data: bytes, note: Note | None, value: Any) -> bytes:
+    if _MARK in data or (note and f'"{_VALUE}"'.encode() in data):
+        return msgspec.json.encode({NOTES: note or {}, _VALUE: msgspec.Raw(data)})
+    return msgspec.json.encode(_embed(msgspec.json.decode(data), note, value)) if note else data
+
+
+def without_note(data: bytes) -> tuple[bytes, Note]:
+    if _MARK not in data:
+        return data, {}
+    stored, note = _extract(msgspec.json.decode(data))
+    return msgspec.json.encode(stored), note
+
+
 def _first_loss(note: Note) -> str | None:
     return note.get("lost") or next(filter(None, map(_first_loss, note.get("in", {}).values())), None)
 
@@ -79,17 +93,20 @@ class Results:
                 data, note = codec.write(value, is_result=True)
         except Exception:
             pass  # It does not fit the annotation, or a validator has failed. `read` will find the same.
-        if _MARK in data or (note and f'"{_VALUE}"'.encode() in data):
-            return msgspec.json.encode({NOTES: note or {}, _VALUE: msgspec.Raw(data)})
-        return msgspec.json.encode(_embed(msgspec.json.decode(data), note, value)) if note else data
+        return with_note(data, note, value)
+
+    def read_for_body(self, data: bytes) -> Any:
+        """As `read`, but its sets have one order in every process."""
+        value, codec = self.read(data), self._codec
+        return with_sorted_sets(value) if codec.has_sets or codec.has_custom or _MARK in data else value
 
     def read(self, data: bytes) -> Any:
         try:
             if _MARK not in data:
                 return self._codec.decode(data)
-            stored, note = _extract(msgspec.json.decode(data))
+            data, note = without_note(data)
             if not (loss := _first_loss(note)):
-                return self._codec.restore(self._codec.decode(msgspec.json.encode(stored)), note)
+                return self._codec.restore(self._codec.decode(data), note)
         except (ValueError, *encoding.DECODE_ERRORS) as error:
             raise PayloadError(
                 f"the result of task {self._name!r} does not fit its return annotation: {error}"
