@@ -62,3 +62,12 @@ STREAM_KEPT_IDLE = 86400
 
 STREAM_KEPT_ENDED = 300
 """How many seconds a stream outlives its task."""
+
+ANY_SIGNAL = 2**32 - 1
+"""In place of the CRC of a signal's name, for a run that waits for several."""
+
+SHIELDED = 1
+"""The phase of a run whose open steps clean up, so that a cancel spares them."""
+
+UNDOING = 2
+"""The phase of a run that has failed for good, and runs its undos."""

@@ -56,6 +56,12 @@ class AdmitParams(msgspec.Struct, omit_defaults=True, gc=False):
     tags: str | None = None
     repeats: str | None = None
     """For a workflow's step that is done again, the id of its earlier task."""
+    resumes: bool = False
+    """Whether that task is a run, which must not start afresh."""
+    detached: bool = False
+    """For a workflow's step that the run does not wait for."""
+    signal: tuple[str, int, str] | None = None
+    """The name, its CRC and the JSON value of `using(signal=)`."""
     own_tags: str | None = None
     """For a workflow's step, those of `tags` that its run does not have."""
 
