@@ -80,7 +80,10 @@ class Definition:
 
     @cached_property
     def arguments(self) -> Arguments:
-        return Arguments(self.name, self._function)
+        arguments = Arguments(self.name, self._function)
+        if self.is_workflow:
+            arguments.reader.sort_sets()
+        return arguments
 
     def _write_first_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[bytes, str | None]:
         self.write_call = self.arguments.writer.write
@@ -122,7 +125,7 @@ class Definition:
         return Step(task, passed, self._read_stored, self._function)
 
     def _read_stored(self, result: bytes) -> Any:
-        return self.results.read(result or b"null")
+        return self.results.read_for_body(result or b"null")
 
 
 @celery_names.explaining_attributes("a task function", celery_names.TASK_ATTRIBUTES)
