@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from soloq.errors import KeyChangedError, TaskStateError
-from soloq.features.workflows import step_delivery
 from soloq.model.secrets import masked
 from soloq.snapshots import KeyInfo, KeyKind, Page
 from soloq.store.connection.operation import Operation
@@ -135,7 +134,6 @@ def _act(store: Store, queue: str, request: dict[str, Any]) -> Operation[list[An
 
 def cancel(store: Store, queue: str, name: str, version: str | None = None) -> Operation[int]:
     """Cancel the tasks of the key's line, and then its holder. Returns how many."""
-    yield from step_delivery.before_cancel(store, queue)
     cancelled, left = 0, None
     while left != 0:
         request = request_for(store, "cancel", name=name, left=left, version=version)

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from soloq.features.workflows import step_delivery
 from soloq.info import Ending, Progress, TaskInfo, TaskState, WaitReason
 from soloq.model.encoding import DECODE_ERRORS
 from soloq.store import messages
@@ -132,16 +131,9 @@ def listen_for_end(store: Store, queue: str, id: str, listener: Callable[[], obj
 
 
 def cancel(
-    store: Store, queue: str, id: str, *, never_final: bool = False
+    store: Store, queue: str, id: str, *, force: bool = False
 ) -> Operation[tuple[TaskState | None, bool]]:
-    """Returns the state that the task was in, and whether it is or will be archived as cancelled.
-
-    With `never_final`, a workflow's run that is cleaning up after an earlier cancel is left to do so.
-    """
-    request = {"id": id, "go_channel": store.global_key("cancel"), "never_final": never_final}
-    base = store.queue_key(queue)
-    state, cancelled, *step_queues = yield from store.call(_CANCEL, base, request)
-    if step_queues:
-        yield from step_delivery.before_cancel(store, queue, [name.decode() for name in step_queues])
-        state, cancelled = yield from store.call(_CANCEL, base, request | {"carried": True})
+    """Returns the state that the task was in, and whether it is or will be archived as cancelled."""
+    request = {"id": id, "go_channel": store.global_key("cancel"), "force": force}
+    state, cancelled = yield from store.call(_CANCEL, store.queue_key(queue), request)
     return STORED_STATES.get(state), bool(cancelled)
