@@ -28,7 +28,8 @@ def programs():
 
 
 class PostgresServer:
-    def __init__(self):
+    def __init__(self, *settings, standby_of=None):
+        self._settings, self._primary = [*_SETTINGS, *settings], standby_of
         self._programs = programs()
         self._names = (f"test{number}" for number in itertools.count())
 
@@ -42,8 +43,12 @@ class PostgresServer:
             os.chown(self.dir, nobody.pw_uid, nobody.pw_gid)
             options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
         flags = "--auth=trust", "--username=test", "--encoding=UTF8", "--no-locale", "--no-sync"
-        subprocess.run([self._programs / "initdb", *flags, "data"], check=True, **options)
-        settings = [f"--{setting}" for setting in _SETTINGS]
+        command = [self._programs / "initdb", *flags, "data"]
+        if self._primary:
+            flags = "--username=test", "--write-recovery-conf", "--checkpoint=fast", "--no-sync"
+            command = [self._programs / "pg_basebackup", *flags, "--host", self._primary.dir, "-D", "data"]
+        subprocess.run(command, check=True, **options)
+        settings = [f"--{setting}" for setting in self._settings]
         with open(self.dir / "log", "w") as log:
             command = [self._programs / "postgres", "-D", "data", "-k", self.dir, *settings]
             self._process = subprocess.Popen(command, stderr=log, **options)

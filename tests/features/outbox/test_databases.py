@@ -16,11 +16,13 @@ from sqlalchemy.orm import Session
 
 from soloq import App, Task, Unique
 from soloq.contrib.sqlalchemy import add_outbox, enqueue_on_commit, outbox_status
+from soloq.contrib.sqlalchemy.outbox import databases_of
 from soloq.features.outbox import service
 from soloq.features.outbox import store as outbox_store
 from soloq.features.outbox.table import Table
-from tests.features.outbox.shop import MYSQL_KINDS, every_database, replaced, stranded
+from tests.features.outbox.shop import MYSQL_KINDS, Shop, every_database, replaced, stranded
 from tests.support.mysql import MysqlServer
+from tests.support.postgres import PostgresServer
 from tests.support.servers import RedisServer, wait_for
 from tests.support.workers import burst
 
@@ -215,6 +217,34 @@ def test_a_backlog_that_redis_refuses_holds_up_no_other_queue(open_shop, tmp_pat
         strand(shop, [(shop.ship.using(queue=queue), 1) for queue in ["refused"] * 5 + ["up"]])
         shop.relay()
         assert (server.client().llen("asynq:{up}:pending"), outbox_status(shop.app)[0][1:3]) == (1, (5, 0))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["standby", "subscriber"])
+def test_a_replica_of_postgresql_is_left_alone(postgres, app, kind):
+    with PostgresServer("wal_level=logical") as primary:
+        shop = Shop(app, primary.url("postgres"))
+        strand(shop, [(shop.ship, 1)])
+        with (
+            PostgresServer(standby_of=primary if kind == "standby" else None) as replica,
+            replica.connect() as copy,
+        ):
+            engine = create_engine(replica.url("postgres"))
+            add_outbox(app, engine, MetaData()).create(engine, checkfirst=True)
+            if kind == "subscriber":
+                shop.sql("create publication everything for all tables")
+                source = f"host={primary.dir} user=test dbname=postgres"
+                copy.execute(f"create subscription everything connection '{source}' publication everything")
+            wait_for(lambda: copy.execute("select 1 from soloq_outbox").fetchall(), "the copy")
+            database = databases_of(app.client)[1]
+            with database.open() as table:
+                service.relay(database.outbox, table)
+            assert (copy.execute("select sent from soloq_outbox").fetchall(), app.inspector.queues()) == (
+                [(False,)],
+                [],
+            )
+            engine.dispose()
+        shop.engine.dispose()
 
 
 @pytest.fixture(scope="module", params=MYSQL_KINDS)

@@ -25,7 +25,13 @@ FIRST_READ, LARGEST_READ = 1000, 64_000
 
 def relay(outbox: Outbox, table: Table, is_stopping: Callable[[], bool] = bool) -> None:
     """Send every row that is due, and delete those that Redis has."""
-    if table.is_empty() or not (destinations := table.destinations(outbox.destination)):
+    if table.is_empty():
+        return
+    if not (destinations := table.destinations(outbox.destination)):
+        if not table.is_read_only():
+            outbox.warn(
+                "replica", "Table %s is on a replica, so its rows are left to the primary.", table.name
+            )
         return
     store, now, limit = outbox.client.store, time.time(), FIRST_READ
     unreachable: set[str] = set()
