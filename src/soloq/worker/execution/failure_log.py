@@ -52,6 +52,7 @@ class FailureLog:
             if outcome.error not in self._unhandled and len(self._unhandled) < _MOST_REMEMBERED:
                 self._unhandled.add(outcome.error)
                 text = "%s. Such tasks are put back, and archived after a day."
+                text = text if attempt.run is None else "a workflow run is held: %s"
                 log.warning(text, attempt.error, extra=log_fields(attempt))
             return False
         if outcome.kind == "cancel":

@@ -15,6 +15,7 @@ from soloq.errors import (
     LeaseExpiredError,
     PayloadError,
     RevokeTask,
+    RunHeldError,
     SkipRetry,
     Snooze,
     TaskCancelledError,
@@ -150,7 +151,7 @@ def _after_error(app: App, attempt: Attempt, error: BaseException) -> AttemptOut
             error = misuse.with_traceback(error.__traceback__)
     if attempt.message.type == UNREADABLE_TYPE:
         return _failure(attempt, "unreadable", error)
-    if isinstance(error, HandlerNotFoundError):
+    if isinstance(error, HandlerNotFoundError | RunHeldError):
         attempt.error = error
         return AttemptOutcome("unhandled", delay=random.randint(5000, 15000), error=summary_of(error))
     if isinstance(error, UnfitPayloadError) or find_error(error, SkipRetry) or not attempt.may_retry:
