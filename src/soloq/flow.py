@@ -3,32 +3,40 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Generator, Iterable
-from datetime import UTC, datetime
+from collections.abc import Awaitable, Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import islice
-from types import coroutine
 from typing import Any, Literal, TypeVar, overload
 from uuid import UUID, uuid4
 
-from soloq.errors import PayloadError, TaskFailedError, UsageError
-from soloq.features.workflows.replay import MAX_STEPS, Replay
-from soloq.features.workflows.step import Cancelled, Step, current_replay, step_of
-from soloq.model import encoding, validation
+from soloq.errors import TaskFailedError, UsageError
+from soloq.features.streams import values as stream_values
+from soloq.features.workflows.replay import PAUSE, SLICE, Awaiting, Replay
+from soloq.features.workflows.step import (
+    Awaited,
+    Cancelled,
+    DeadlineExceeded,
+    Step,
+    Wait,
+    current_replay,
+    step_of,
+)
+from soloq.features.workflows.values import decode_signal
+from soloq.model import validation
 from soloq.model.task import Task
 from soloq.model.validation import Duration
 from soloq.store.operations.enqueue import milliseconds
 
-__all__ = ["Cancelled", "Step", "all", "changed", "now", "run", "signal", "sleep", "uuid"]
+__all__ = [
+    "Awaited", "Cancelled", "DeadlineExceeded", "Step", "all", "changed", "emit", "first", "now", "run",
+    "signal", "sleep", "start", "uuid",
+]  # fmt: skip
 
 A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
 D = TypeVar("D")
-
-
-@coroutine
-def _suspend(replay: Replay) -> Generator[Any, None, Any]:
-    yield replay
 
 
 @overload
@@ -48,90 +56,171 @@ def run(task: object, /, *args: Any, **kwargs: Any) -> Step[Any]:
 
 
 @overload
-def all(steps: Iterable[Step[A]], /, *, errors: Literal["raise"] = "raise") -> Awaitable[list[A]]: ...
+def all(steps: Iterable[Awaited[A]], /, *, errors: Literal["raise"] = "raise") -> Awaitable[list[A]]: ...
 @overload
 def all(
-    steps: Iterable[Step[A]], /, *, errors: Literal["return"]
+    steps: Iterable[Awaited[A]], /, *, errors: Literal["return"]
 ) -> Awaitable[list[A | TaskFailedError]]: ...
 @overload
-def all(a: Step[A], b: Step[B], /) -> Awaitable[tuple[A, B]]: ...
+def all(a: Awaited[A], b: Awaited[B], /) -> Awaitable[tuple[A, B]]: ...
 @overload
-def all(a: Step[A], b: Step[B], c: Step[C], /) -> Awaitable[tuple[A, B, C]]: ...
+def all(a: Awaited[A], b: Awaited[B], c: Awaited[C], /) -> Awaitable[tuple[A, B, C]]: ...
 @overload
-def all(a: Step[A], b: Step[B], c: Step[C], d: Step[D], /) -> Awaitable[tuple[A, B, C, D]]: ...
+def all(a: Awaited[A], b: Awaited[B], c: Awaited[C], d: Awaited[D], /) -> Awaitable[tuple[A, B, C, D]]: ...
 @overload
-def all(*steps: Step[Any], errors: Literal["raise", "return"] = "raise") -> Awaitable[tuple[Any, ...]]: ...
+def all(*steps: Awaited[Any], errors: Literal["raise", "return"] = "raise") -> Awaitable[tuple[Any, ...]]: ...
 def all(*steps: Any, errors: str = "raise") -> Awaitable[Any]:
     """Run steps at the same time, wait until every one has ended, and return their results in order.
 
     Args:
-        steps: An iterable of steps, which gives a list. Or the steps themselves, which give a tuple.
+        steps: An iterable, which gives a list. Or the steps themselves, which give a tuple. Signals, sleeps
+            and started steps may be among them.
         errors: By default, the first failure by position is raised. With "return", each failure stands in
-            the results as a `TaskFailedError`.
+            the results as a `TaskFailedError`, or for a signal as a `TimeoutError`.
     """
     replay = current_replay("flow.all")
     if errors not in ("raise", "return"):
-        raise UsageError(f"errors must be 'raise' or 'return', not {validation.brief(errors)}")
+        raise replay.misuse(f"errors must be 'raise' or 'return', not {validation.brief(errors)}")
     is_iterable = len(steps) == 1 and isinstance(steps[0], Iterable) and not isinstance(steps[0], Task)
-    members: list[Any] = []
+    rest, members = iter(steps[0] if is_iterable else steps), list[Awaited[Any]]()
+    has_more = _take(replay, rest, members)
+    return _Call(
+        _gather(
+            replay, members, rest if has_more else None, errors == "return", list if is_iterable else tuple
+        )
+    )
+
+
+class _Call:
+    """Unlike a coroutine, it gives no warning if it is never awaited: the run's own error says more."""
+
+    def __init__(self, work: Awaiting) -> None:
+        self._work = work
+
+    def __await__(self) -> Awaiting:
+        return self._work
+
+
+def _take(replay: Replay, rest: Iterator[Any], members: list[Awaited[Any]]) -> bool:
+    """Moves a slice into `members`. Returns whether there may be more."""
+    count = len(members)
     try:
-        members += islice(steps[0], MAX_STEPS + 1) if is_iterable else steps
+        members += (_checked(replay, "flow.all", each) for each in islice(rest, SLICE))
+    except Exception:
         for member in members:
-            if not isinstance(member, Step):
-                raise UsageError(
-                    f"flow.all takes steps, such as task.run(...), not {validation.brief(member)}. To run "
-                    "several awaits beside others, make them an @app.workflow and pass its .run(...)."
-                )
-    except BaseException:
-        for member in members:
-            if isinstance(member, Step):
-                replay.unawaited.pop(member, None)
-            elif inspect.iscoroutine(member):
-                member.close()
+            replay.unawaited.pop(id(member), None)
         raise
-    return _gather(replay, members, errors == "return", list if is_iterable else tuple)
+    return len(members) == count + SLICE
 
 
-async def _gather(replay: Replay, steps: list[Step[Any]], returns_errors: bool, container: type) -> Any:
-    if not replay.wait_for_all(steps):
-        await _suspend(replay)
-    return container(replay.results(steps, returns_errors=returns_errors))
+def _gather(
+    replay: Replay,
+    members: list[Awaited[Any]],
+    rest: Iterator[Any] | None,
+    returns_errors: bool,
+    container: type,
+) -> Awaiting:
+    while rest is not None and _take(replay, rest, members):
+        yield PAUSE
+    return container((yield from replay.all(members, returns_errors=returns_errors)))
 
 
-async def sleep(duration: Duration | datetime) -> None:
+def _checked(replay: Replay, what: str, member: Any) -> Awaited[Any]:
+    if isinstance(member, Step | Wait):
+        return member
+    if inspect.iscoroutine(member):
+        member.close()
+    raise replay.misuse(
+        f"{what} takes steps, such as task.run(...), signals and sleeps, not {validation.brief(member)}. "
+        "To run several awaits beside others, make them an @app.workflow and pass its .run(...)."
+    )
+
+
+def first(**named: Awaited[Any]) -> Awaitable[tuple[str, Any]]:
+    """Wait for whichever ends first, and return its name and its value. If it failed, that is raised.
+
+    A wait that loses takes no signal. A step that loses is cancelled, unless it came from `flow.start`.
+
+    Args:
+        **named: Steps, signals and sleeps. If several end at one moment, the one that is named first wins.
+    """
+    replay = current_replay("flow.first")
+    if not named:
+        raise replay.misuse("flow.first needs names, as in flow.first(done=task.run(), late=flow.sleep(60))")
+    for member in named.values():
+        if getattr(_checked(replay, "flow.first", member), "undo", None) is not None and member.entry is None:
+            raise replay.misuse(
+                f"step {member.name!r} has an undo, so it cannot be cancelled by losing a race. Start it "
+                "with `await flow.start(...)`, and pass what that returns."
+            )
+    return _Call(replay.first(named))
+
+
+@overload
+def start(step: Step[A], /, *, detach: Literal[False] = False) -> Awaitable[Awaited[A]]: ...
+@overload
+def start(step: Step[Any], /, *, detach: Literal[True]) -> Awaitable[None]: ...
+def start(step: Step[Any], /, *, detach: bool = False) -> Awaitable[Any]:
+    """Start a step and go on. Await what this returns, later, for the step's result.
+
+    The run waits at its end for the started steps that it has not awaited, and fails if one of them does.
+
+    Args:
+        step: Such as `task.run(...)`.
+        detach: Only enqueue it, once. The run neither waits for it nor cancels it, and this returns None.
+    """
+    replay = current_replay("flow.start")
+    if not isinstance(step, Step):
+        raise replay.misuse(f"flow.start takes a step, such as task.run(...), not {validation.brief(step)}")
+    return _Call(replay.start(step, detach=detach))
+
+
+def _delay_ms(replay: Replay, what: str, duration: Duration | datetime) -> int:
+    """A time that has passed means no wait."""
+    try:
+        if isinstance(duration, datetime):
+            return max(0, milliseconds(validation.timestamp(what, duration)) - replay.now_ms)
+        seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+        return (
+            0
+            if isinstance(seconds, int | float) and seconds < 0
+            else milliseconds(validation.seconds(what, seconds))
+        )
+    except UsageError as error:
+        raise replay.fail(error) from None
+
+
+def sleep(duration: Duration | datetime) -> Awaited[None]:
     """Wait for a duration, or until a time. The run holds no slot, and survives restarts."""
     replay = current_replay("flow.sleep")
-    if isinstance(duration, datetime):
-        delay = max(0, milliseconds(validation.timestamp("flow.sleep's time", duration)) - replay.now_ms)
-    else:
-        delay = milliseconds(validation.seconds("flow.sleep's duration", duration))
-    if replay.wait("sleep", "", delay) is None:
-        await _suspend(replay)
+    return Wait(replay, "sleep", "", _delay_ms(replay, "flow.sleep's duration", duration), lambda _: None)
 
 
 @overload
-async def signal(name: str, *, timeout: Duration | None = None) -> Any: ...
+def signal(name: str, *, timeout: Duration | datetime | None = None, type: type[A]) -> Awaited[A]: ...
 @overload
-async def signal(name: str, *, timeout: Duration | None = None, type: type[A]) -> A: ...
-async def signal(name: str, *, timeout: Duration | None = None, type: Any = Any) -> Any:
+def signal(name: str, *, timeout: Duration | datetime | None = None, type: Any = Any) -> Awaited[Any]: ...
+def signal(name: str, *, timeout: Duration | datetime | None = None, type: Any = Any) -> Awaited[Any]:
     """Wait for a signal, and return its value. Each wait takes the oldest signal of that name that is left.
 
     Args:
         name: The name that was, or will be, given to the handle's `signal`.
-        timeout: After this long it raises TimeoutError. By default it waits for ever.
-        type: What to read the value as, such as a dataclass. By default it is plain JSON.
+        timeout: After this long, or at this time, it raises TimeoutError. By default it waits for ever.
+        type: What to read the value as, such as a dataclass. A signal that does not fit is set aside, and the
+            wait goes on.
     """
     replay = current_replay("flow.signal")
-    name = validation.visible_name("a signal's name", name)
-    delay = None if timeout is None else milliseconds(validation.seconds("timeout", timeout))
-    if (entry := replay.wait("signal", name, delay)) is None:
-        return await _suspend(replay)
     try:
-        return encoding.decoder(type).decode(entry.data)
-    except encoding.DECODE_ERRORS as error:
-        raise replay.blame(
-            PayloadError(f"the value of signal {name!r} does not fit: {error}"), [entry]
-        ) from None
+        name = validation.visible_name("a signal's name", name)
+    except UsageError as error:
+        raise replay.fail(error) from None
+    delay = None if timeout is None else _delay_ms(replay, "timeout", timeout)
+    return Wait(replay, "signal", name, delay, partial(decode_signal, type))
+
+
+def emit(value: Any) -> None:
+    """Add an event to the run's stream, for `handle.stream()`. A replay does not add it again."""
+    current_replay("flow.emit").emit(stream_values.encode(value))
 
 
 def now() -> datetime:

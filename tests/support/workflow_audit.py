@@ -7,7 +7,7 @@ from collections import Counter
 import msgspec
 
 KEYS = re.compile(
-    r"watches|untold|run_jobs|runs:(live|failed|completed)|(watchers|outbox|untold):.*", re.DOTALL
+    r"watches|untold|run_jobs|runs:(live|failed|completed|held)|(watchers|outbox|untold):.*", re.DOTALL
 )
 PINS = range(6_000_000_000, 6_000_000_000 + 100 * 365 * 86400 + 1)
 FINISHED = {b"archived": "failed", b"completed": "completed"}
@@ -83,7 +83,7 @@ def problems(redis, key, names, ids):
     }
     runs = {id: task for id, task in tasks.items() if task[3]}
     for id, (state, _, _, token, journal) in runs.items():
-        *_, floor, open_steps, _, _, _, is_live = struct.unpack_from(">16s11I2B", journal)
+        *_, floor, open_steps, _, _, _, is_live = struct.unpack_from(">16s11I2B", journal, journal[0] == 2)
         which = "live" if is_live else FINISHED.get(state)
         if which and (id, FINISHED.get(state, which)) not in listed:
             yield f"{id}: is missing from its list of runs"
@@ -93,6 +93,8 @@ def problems(redis, key, names, ids):
         if here + remote != open_steps and "run_jobs" not in names:
             yield f"{id}: waits for {open_steps} steps, but {here} are watched here and {remote} elsewhere"
     yield from (f"{id}: listed as a run, and is none" for id, _ in listed if id not in runs)
+    held = (id.decode() for id in redis.zrange(key("runs:held"), 0, -1))
+    yield from (f"{id}: listed as held, and is not live" for id in held if (id, "live") not in listed)
     if "run_jobs" not in names:
         yield from (f"{id}: has watches, and is no run" for id, _ in watches)
 
@@ -100,4 +102,6 @@ def problems(redis, key, names, ids):
 def leftovers(redis):
     """What must be gone once every run has ended and workers have had nothing more to do."""
     names = (key.decode(errors="replace") for key in redis.scan_iter())
-    return [name for name in names if re.search(r"\}:(watche|outbox:|untold|run_jobs|runs:live)", name)]
+    return [
+        name for name in names if re.search(r"\}:(watche|outbox:|untold|run_jobs|runs:live|runs:held)", name)
+    ]

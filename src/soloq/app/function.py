@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from functools import cached_property, update_wrapper
 from inspect import isawaitable
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, TypeVar, Unpack
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar, Unpack
 from uuid import UUID
 
 from soloq.app.arguments import Arguments, Results, parameters_of
@@ -20,7 +20,7 @@ from soloq.client.client import Client
 from soloq.client.handle import TaskHandle
 from soloq.client.prepare import REPLAY
 from soloq.errors import UsageError
-from soloq.features.workflows.step import Step
+from soloq.features.workflows.step import Restart, Step
 from soloq.info import Outcome
 from soloq.model import celery_names, validation
 from soloq.model.options import Options, TaskOptions
@@ -73,6 +73,7 @@ class Definition:
         self.client = client
         self.name = name
         self.first_type = aliases[0] if aliases else name
+        self.names = (name, *aliases)
         self._function = function
         self.parameters = parameters_of(function)
         # A plain attribute is quicker to look up than a cached property.
@@ -119,10 +120,11 @@ class Definition:
 
     def step(self, task: Task) -> Step[Any]:
         """One of its tasks as a workflow's step."""
-        passed = task.payload
-        if not self.payload_is_key:
-            passed = without_fields(task.sorted_payload(), read_shape(task.shape).defaults)
-        return Step(task, passed, self._read_stored, self._function)
+        passed = canonical = task.payload
+        if not self.arguments.keys.payload_is_key:
+            spelt, canonical = self.key_forms(task.payload, None)
+            passed = without_fields(spelt, read_shape(task.shape).defaults)
+        return Step(task, passed, self._read_stored, self._function, canonical=canonical, names=self.names)
 
     def _read_stored(self, result: bytes) -> Any:
         return self.results.read_for_body(result or b"null")
@@ -180,6 +182,13 @@ class Enqueuer(Generic[P, R]):
         """Make this call a step of a workflow. Await it for its result, or pass it to `flow.all`."""
         return self.definition.step(self.task(*args, **kwargs))
 
+    def restart(self, /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[NoReturn]:
+        """Await this in a workflow's body to start its run over, with these arguments and an empty journal.
+
+        The run keeps its id, key, tags, deadline, stream and unread signals. Its undos are dropped.
+        """
+        return Restart(self.task(*args, **kwargs), self.definition.names)
+
     def arguments(self, task: Task) -> Mapping[str, Any]:
         """Decode a `Task` of this function into its arguments by name. Use it in aggregators and hooks."""
         return self.definition.read_arguments(task.payload, task.shape)
@@ -209,8 +218,8 @@ class TaskFunction(Enqueuer[P, R], Generic[P, R, C]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> C:
         if CURRENT.get(None) is not None:
-            if REPLAY.get() is not None and not self.definition.is_workflow:
-                raise UsageError(
+            if (replay := REPLAY.get()) is not None and not self.definition.is_workflow:
+                raise replay.misuse(
                     f"a workflow's body called task {self.name!r} directly, which every replay would repeat. "
                     "Write `await task.run(...)`."
                 )

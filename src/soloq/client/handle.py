@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import closing
 from time import monotonic
 from typing import Any, Generic, TypeVar, cast, overload
+from uuid import UUID
 
 from soloq.client.lookout import Lookout
 from soloq.errors import ResultTimeoutError, TaskFailedError, TaskNotFoundError, UsageError
@@ -67,31 +68,36 @@ class TaskHandle(Generic[R]):
         """Like `info`, for async code."""
         return await self._store.arun(self._read_info())
 
-    def cancel(self) -> bool:
+    def cancel(self, *, force: bool = False) -> bool:
         """Archive the task as cancelled, stopping it first if it runs. False if it had already ended.
 
-        A workflow that has started first gets `flow.Cancelled`, and may clean up. A second cancel is final.
+        A workflow's run first stops its steps and cleans up, however often you call this.
+
+        Args:
+            force: End a run now, with no clean-up.
         """
-        return self._store.run(tasks.cancel(self._store, self.queue, self.id))[1]
+        return self._store.run(tasks.cancel(self._store, self.queue, self.id, force=force))[1]
 
-    async def acancel(self) -> bool:
+    async def acancel(self, *, force: bool = False) -> bool:
         """Like `cancel`, for async code."""
-        return (await self._store.arun(tasks.cancel(self._store, self.queue, self.id)))[1]
+        return (await self._store.arun(tasks.cancel(self._store, self.queue, self.id, force=force)))[1]
 
-    def signal(self, name: str, value: Any = None) -> None:
+    def signal(self, name: str, value: Any = None, *, id: str | int | UUID | None = None) -> bool:
         """Send a workflow's run a signal. It is kept until the run waits for it with `flow.signal`.
 
         Raises TaskStateError if the run has ended, or TaskNotFoundError once its record is gone.
 
         Args:
             name: Any text.
-            value: What that wait returns. It travels as JSON.
+            value: What that wait returns. It travels as a task's argument does.
+            id: Such as a webhook's event id. If one of the run's last 10,000 ids is the same, the signal is
+                dropped, and this returns False.
         """
-        self._store.run(self._signal(name, value))
+        return self._store.run(self._signal(name, value, id))
 
-    async def asignal(self, name: str, value: Any = None) -> None:
+    async def asignal(self, name: str, value: Any = None, *, id: str | int | UUID | None = None) -> bool:
         """Like `signal`, for async code."""
-        await self._store.arun(self._signal(name, value))
+        return await self._store.arun(self._signal(name, value, id))
 
     def steps(self) -> list[StepInfo]:
         """The steps that a workflow's run has asked for so far, in order."""
@@ -101,10 +107,10 @@ class TaskHandle(Generic[R]):
         """Like `steps`, for async code."""
         return await self._store.arun(self._steps())
 
-    def _signal(self, name: str, value: Any) -> Operation[None]:
+    def _signal(self, name: str, value: Any, id: object) -> Operation[bool]:
         if not getattr(self._origin, "is_workflow", True):
             raise UsageError(f"task {self.id!r} is not a workflow, so it cannot get a signal")
-        return runs.signal(self._store, self.queue, self.id, name, value)
+        return runs.signal(self._store, self.queue, self.id, name, value, signal_id=id)
 
     def _steps(self) -> Operation[list[StepInfo]]:
         # A producer that never looks at steps need not load the inspector's code.

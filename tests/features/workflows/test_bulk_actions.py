@@ -21,7 +21,8 @@ def on_tag(app, where, drain):
 
     def act(action, tag):
         queues = [queue for queue in dict.fromkeys([where, "default"]) if queue in app.inspector.queues()]
-        results = [app.inspector.apply_all(action, queue, tag=tag) for queue in queues]
+        force = {"force": True} if action == "delete" else {}
+        results = [app.inspector.apply_all(action, queue, tag=tag, **force) for queue in queues]
         drain()
         return results
 

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from soloq import Task, Unique, UsageError, flow
+from soloq import Task, UsageError, flow
 from soloq.features.workflows import replay
 from soloq.testing.queue import IsolatedQueue
 
@@ -67,13 +67,15 @@ def test_a_changed_past_puts_the_run_back_with_both_steps_named(deploy, ran, kit
     info = handle.info()
     assert (info.state, info.retried, ran) == ("retry", 0, ["a"])
     assert '<step step {"name":"new"}>' in info.last_error
-    assert "step 0 of its journal, a call of 'step'" in info.last_error
+    assert info.last_error.startswith("RunHeldError")
+    assert "before step 0, a call of 'step'" in info.last_error
     kit.advance(20)
     old.drain()
     assert (handle.info().state, ran) == ("completed", ["a", "b"])
 
 
-def test_a_body_that_is_not_deterministic_starts_nothing_more_and_can_be_cancelled(deploy, ran):
+def test_a_body_that_is_not_deterministic_starts_nothing_more_and_can_be_cancelled(deploy, ran, monkeypatch):
+    monkeypatch.undo()
     count = itertools.count()
     run = deploy(lambda step: step.run(next(count)))
     handle = run.enqueue()
@@ -81,6 +83,8 @@ def test_a_body_that_is_not_deterministic_starts_nothing_more_and_can_be_cancell
     assert (ran, "is not deterministic" in handle.info().last_error) == ([0], True)
     handle.cancel()
     run.drain()
+    assert handle.info().state == "retry"
+    handle.cancel(force=True)
     assert handle.info().state == "archived"
 
 
@@ -171,14 +175,14 @@ async def failing_to_build(step):
         (lambda step: step.aenqueue(1), "cannot enqueue 'step'"),
         (calling, "called task 'step' directly"),
         (unawaited, "was never awaited"),
-        (lambda step: flow.all([step.run(1), flow.sleep(1)]), "flow.all takes steps"),
+        (lambda step: flow.all([step.run(1), unawaited(step)]), "flow.all takes steps"),
         (lambda step: flow.all([step.task(1)]), "flow.all takes steps"),
         (lambda step: flow.all([step.run(1)], errors="ignore"), "errors must be"),
         (lambda step: flow.run("step"), "flow.run takes a Task"),
         (lambda step: flow.run(Task("t"), 1), "has its arguments"),
         (lambda step: step.using(group="g").run(1), "has group="),
         (lambda step: step.run("x" * 20_000), "past the limit of 10,000"),
-        (lambda step: flow.sleep(-1), "flow.sleep's duration"),
+        (lambda step: flow.sleep("1"), "flow.sleep's duration"),
         (failing_to_build, "ZeroDivisionError"),
     ],
 )
@@ -211,22 +215,23 @@ def test_an_endless_fan_out_is_refused_at_the_limit_of_steps(deploy, ran):
     assert ("limit of 100,000 steps" in handle.info().last_error, ran) == (True, [])
 
 
-@pytest.mark.parametrize("what", ["wakes", "steps"])
-def test_an_endless_loop_ends_at_a_limit_that_it_cannot_catch(deploy, ran, monkeypatch, what):
+@pytest.mark.parametrize("what", ["tasks", "values"])
+def test_an_endless_loop_ends_at_a_limit_that_it_cannot_catch(deploy, ran, monkeypatch, caplog, what):
     async def endless(step):
         for n in itertools.count():
             try:
-                await step.run(n) if what == "wakes" else flow.now()
+                await step.run(n) if what == "tasks" else flow.now()
             except Exception:
                 continue
 
-    assert (replay.MAX_WAKES, replay.MAX_STEPS) == (1_000, 100_000)
-    monkeypatch.setattr(replay, f"MAX_{what.upper()}", 20)
+    assert replay.MAX_STEPS == 100_000
+    monkeypatch.setattr(replay, "MAX_STEPS", 20)
     run = deploy(endless)
     handle = run.enqueue()
     run.drain()
-    assert f"limit of 20 {what}" in handle.info().last_error
-    assert len(ran) == (20 if what == "wakes" else 0)
+    assert "limit of 20 steps" in handle.info().last_error
+    assert len(ran) == (20 if what == "tasks" else 0)
+    assert ("has 16 of at most 20 steps" in caplog.text) == (what == "tasks")
 
 
 def test_the_journal_stops_growing_at_max_payload_and_the_run_goes_on_with_more_room(app, deploy, ran):
@@ -244,13 +249,12 @@ def test_the_journal_stops_growing_at_max_payload_and_the_run_goes_on_with_more_
     assert 30 < len(ran) < 60
 
 
-@pytest.mark.parametrize("is_replaced", [False, True], ids=["edited", "replaced by the first release"])
-def test_a_waiting_run_whose_arguments_change(app, drain, ran, is_replaced):
+def test_a_waiting_run_whose_arguments_are_edited_keeps_its_results(app, drain, ran):
     @app.task
     def step(name: str) -> None:
         ran.append(name)
 
-    @app.workflow(retention=60, unique=Unique.latest(by="key") if is_replaced else None)
+    @app.workflow(retention=60)
     async def run(key: str, address: str) -> None:
         await step.run("charge")
         await step.run(address)
@@ -261,4 +265,4 @@ def test_a_waiting_run_whose_arguments_change(app, drain, ran, is_replaced):
     app.inspector.update_payload("default", handle.id, run.task("k", "new"))
     handle.signal("go")
     drain()
-    assert (ran[2:], handle.info().state) == (["charge", "new"] if is_replaced else ["new"], "completed")
+    assert (ran[2:], handle.info().state) == (["new"], "completed")

@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from soloq import Limit, Progress, RevokeTask, SkipRetry, Task, TaskFailedError, TaskLostError, current, flow
+from tests.features.workflows.conftest import resume
 from tests.support.servers import wait_for
 from tests.support.workers import burst, serving
 
@@ -194,7 +195,7 @@ def test_a_failure_raises_in_each_parent_and_running_again_repeats_only_that(app
         handle.result(0)
     assert (ran, handle.info().retried) == (["middle", "good", "bad", "refund"], 0)
     for expected in ["bad"], ["bad", "bad"]:
-        app.inspector.run_task("default", handle.id)
+        resume(app, handle)
         drain()
         broken.clear()
         assert ran[4:] == expected
@@ -241,7 +242,7 @@ def test_a_run_with_max_retry_repeats_what_failed_and_a_completed_one_starts_afr
     kit.advance(3)
     drain()
     assert (ran, handle.info().state) == (["a", "b", "b"], "completed")
-    app.inspector.run_task("default", handle.id)
+    app.inspector.run_task("default", handle.id, state="completed")
     drain()
     assert (ran[3:], len(handle.steps())) == (["a", "b"], 2)
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from soloq import PayloadError, TaskNotFoundError, TaskStateError, Unique, UsageError, flow
+from tests.features.workflows.conftest import resume
 from tests.support.workers import Hand, burst, serving
 
 
@@ -131,9 +132,7 @@ def test_bad_signals_get_clear_errors(app, drain):
         handle.signal("")
     with pytest.raises(PayloadError):
         handle.signal("ok", object())
-    handle.signal("ok", 5)
-    drain()
-    assert "signal 'ok' does not fit" in handle.info().last_error
+    handle.cancel()
     with pytest.raises(TaskStateError, match="has ended and is archived"):
         handle.signal("ok")
     app.inspector.run_task("default", handle.id)
@@ -200,18 +199,18 @@ def test_a_step_that_was_replaced_outlives_its_run(app, where, drain, kit, ran):
     assert ran == [2]
 
 
-def test_a_second_cancel_is_final_and_the_run_can_still_be_run_again(app, order, drain, kit, ran, leftovers):
+def test_a_forced_cancel_is_final_and_the_run_can_still_be_run_again(app, order, drain, kit, ran, leftovers):
     handle = order.enqueue(["a"], slow_refund=True)
     drain()
     handle.cancel()
     drain()
     assert app.inspector.timeline("default", handle.id).cancel_requested
-    app.inspector.cancel_task("default", handle.id)
+    handle.cancel(force=True)
     assert handle.info().state == "archived"
     drain()
     kit.advance(100)
     assert (drain(), leftovers()) == (0, [])
-    app.inspector.run_task("default", handle.id)
+    resume(app, handle)
     drain()
     kit.advance(100)
     drain()
@@ -242,8 +241,10 @@ def test_a_cancel_reaches_children_and_running_steps(app, order, where, drain, r
     (attempt,) = hand.claim()
     handle.cancel()
     drain()
-    assert (ran, step.info().cancel_requested) == (["refund"], True)
+    assert (ran, step.info().cancel_requested) == ([], True)
     hand.settle(attempt, "cancel")
+    drain()
+    assert ran == ["refund"]
     assert {each.info().state for each in (handle, child, step)} == {"archived"}
 
 
@@ -272,7 +273,7 @@ def test_a_cancel_between_two_awaits_is_raised_at_the_next(app, drain, hand, ran
 def test_removing_a_run_releases_a_large_fan_out(app, order, where, drain, action, leftovers):
     handle = order.enqueue([str(n) for n in range(400)])
     drain()
-    getattr(app.inspector, action)("default", handle.id)
+    getattr(app.inspector, action)("default", handle.id, force=True)
     drain()
     assert (app.inspector.stats([where])[0].scheduled, leftovers()) == (0, [])
 
@@ -296,10 +297,10 @@ def test_running_again_repeats_a_failed_clean_up_and_not_what_it_was_for(app, dr
     drain()
     handle.cancel() if event == "cancel" else kit.advance(60)
     drain()
-    app.inspector.run_task("default", handle.id)
+    resume(app, handle)
     drain()
     assert (ran, handle.info().state) == (["refund"] * 2, "archived")
-    app.inspector.run_task("default", handle.id)
+    resume(app, handle)
     handle.signal("packed")
     drain()
     with pytest.raises(TaskNotFoundError):

@@ -1,349 +1,482 @@
-"""One wake of a run: read its journal, replay its body, and store what that asks for."""
+"""One wake of a run: bring its body up to date with its journal, resume it, and store what it asks for."""
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import takewhile
 from math import ceil
-from typing import Any, NamedTuple, cast
+from time import monotonic
+from typing import Any, NoReturn, cast
 from zlib import crc32
 
-import msgspec
-
+from soloq.app.app import App
 from soloq.app.context import CURRENT
 from soloq.client.client import Client
-from soloq.client.handle import TaskHandle
-from soloq.client.prepare import checked, run_enqueue_hooks
-from soloq.errors import HandlerNotFoundError, Snooze, StoreError, UsageError
-from soloq.features.workflows import journal, runs
-from soloq.features.workflows import store as steps
-from soloq.features.workflows.journal import Journal, Repeat, Started
-from soloq.features.workflows.replay import Replay
-from soloq.features.workflows.step import Cancelled, Step
-from soloq.features.workflows.store import RunUpdate, Wait
-from soloq.info import Outcome
-from soloq.model import tenancy
-from soloq.model.options import DEFAULTS
+from soloq.errors import (
+    RunCleanedUpError,
+    RunHeldError,
+    StoreError,
+    TaskFailedError,
+    TaskTimeoutError,
+    UndoFailedError,
+)
+from soloq.features.workflows import records, runs
+from soloq.features.workflows import replay as limits
+from soloq.features.workflows.bodies import Bodies, Body, silence_replayed_logs
+from soloq.features.workflows.journal import Entry, Journal, error_of
+from soloq.features.workflows.records import Header, Record, Started
+from soloq.features.workflows.replay import SLICE, Replay, Restarting, Waiting
+from soloq.features.workflows.sending import Batch, Sender
+from soloq.features.workflows.step import Cancelled, DeadlineExceeded
+from soloq.features.workflows.store import Continuation, Restart, RunUpdate
+from soloq.model.options import DEFAULTS, RESERVED_HEADER_PREFIX
 from soloq.model.task import Task
 from soloq.store import messages
 from soloq.store.attempt_outcome import AttemptOutcome
+from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH, PIN
-from soloq.store.operations.enqueue import AdmitParams, admit_params_of, prepare_task
-from soloq.worker.execution.attempt import Attempt, RunAttempt
+from soloq.worker.execution.attempt import Attempt, RunAttempt, WorkerContext, ended_elsewhere
 
 log = logging.getLogger("soloq.worker")
 
-# An exchange settles up to MAX_BATCH runs, so each may bring only a few steps into it.
-_MOST_IN_EXCHANGE = 3
-_CHUNK_STEPS, _CHUNK_BYTES = MAX_BATCH // 2, 2**20
-# A larger fan-out takes its turn, so that it cannot hold up the tasks that were there first.
-_MOST_AHEAD = 32
 # The year 8000, which is before the score of a task that waits for its key.
 _NEVER = 190_288_396_800_000
 # A run with steps in other queues checks on them, less often as they take longer.
 _FIRST_CHECK, _LAST_CHECK = 30_000, 3_600_000
 _AFTER_STORE_ERROR = 1000
+_LONGEST_INLINE_PAYLOAD = 4096
+_WARN_FROM = 0.75
+_SHAPE = RESERVED_HEADER_PREFIX + "call"
 
 
-class _Prepared(NamedTuple):
-    step: Step[Any]
-    terms: AdmitParams | None
-    message: bytes
+def _deadline_ms(message: Any) -> int:
+    return ceil((messages.deadline_of(message) or 0) * 1000) if message.deadline else _NEVER
 
 
-@lru_cache(256)
-def _pin(retention: float) -> bytes:
-    return messages.TaskMessage(retention=PIN + ceil(retention)).SerializeToString()  # type: ignore[no-any-return]
-
-
-def _chunks(prepared: Sequence[_Prepared]) -> Iterator[Sequence[_Prepared]]:
-    start = size = 0
-    for index, each in enumerate(prepared):
-        if index - start == _CHUNK_STEPS or size > _CHUNK_BYTES:
-            yield prepared[start:index]
-            start, size = index, 0
-        size += len(each.message)
-    if prepared:
-        yield prepared[start:]
-
-
-def _inheriting(tasks: list[Task], run: Any) -> list[Task]:
-    """Steps get the run's tags, and its fair key and priority unless they have their own."""
-    fair_key, priority, tags = messages.fair_key_of(run), messages.priority_of(run), messages.tags_of(run)
-    if not (fair_key or priority or tags):
-        return tasks
-    changed, given, options = [], None, DEFAULTS
-    for task in tasks:
-        if task.options is not given:
-            given = task.options
-            joined = tuple(dict.fromkeys((*given.tags, *tags)))
-            if len(joined) > tenancy.MOST_TAGS:
-                raise UsageError(
-                    f"step {task.type!r} would have {len(joined)} tags, counting the {len(tags)} of its run, "
-                    f"and a task can have at most {tenancy.MOST_TAGS}. Give the step or the run fewer."
-                )
-            options = msgspec.structs.replace(
-                given,
-                fair_key=given.fair_key or (None if given.fair else fair_key),
-                priority=given.priority or priority,
-                tags=joined,
-            )
-        changed.append(task.with_options(options))
-    return changed
-
-
-def _number(each: _Prepared) -> int:
-    return each.step.entry.number  # type: ignore[union-attr]
-
-
-def _terms(chunk: Sequence[_Prepared]) -> dict[int, AdmitParams]:
-    return {index: each.terms for index, each in enumerate(chunk, 1) if each.terms is not None}
+def _headers_with_shape(message: Any, shape: str | None) -> bytes:
+    """The message's headers as they are stored, with those of another call's shape."""
+    kept = messages.TaskMessage()
+    kept.headers.extend(header for header in message.headers if header.key != _SHAPE)
+    return kept.SerializeToString() + (messages.shape_field(shape) if shape else b"")  # type: ignore[no-any-return]
 
 
 class Driver:
-    """`retries` says whether the workflow's own `max_retry` was chosen."""
+    """Wakes the runs of one workflow. `retries` says whether its own `max_retry` was chosen."""
 
-    def __init__(self, client: Client, start: Callable[[Any], Any], retries: bool) -> None:
-        self._client = client
-        self._start = start
+    def __init__(self, client: Client, bodies: Bodies, start: Callable[[Any], Any], retries: bool) -> None:
+        self.client = client
+        self.bodies = bodies
+        self.start = start
         self._retries = retries
+        self._on_step_success = partial(_continue_run, bodies)
 
     async def wake(self, task: Any) -> Any:
         attempt = cast(Attempt, CURRENT.get())
+        state = attempt.run = attempt.run or RunAttempt()
         # A default `max_retry` is there for crashes. An error in a replay would only come again.
-        attempt.run = attempt.run or RunAttempt()
-        attempt.run.may_retry = self._retries or attempt.message.retry != DEFAULTS.max_retry
-        wake = _Wake(self._client, attempt)
+        state.may_retry = self._retries or attempt.message.retry != DEFAULTS.max_retry
+        attempt.claim.worker_context.on_step_success = self._on_step_success
+        wake = _Wake(self, attempt, state, task)
         try:
-            if wake.journal.chunks:
-                await self._client.store.arun(
-                    runs.read_chunks(self._client.store, attempt.queue, attempt.id, wake.journal)
-                )
-            else:
-                wake.journal.read()
+            return await wake.run()
         except StoreError as error:
-            return wake.try_later(error)
-        replay = wake.begin(task.payload)
-        try:
-            value = replay.run(self._start(task))
-            if not replay.suspended:
-                return wake.succeed(value)
-            prepared = wake.prepare()
-        except (Exception, Cancelled) as error:
-            if wake.fail(error):
-                return None
-            raise
-        if wake.is_small(prepared):
-            return wake.suspend(prepared)
-        try:
-            return await wake.start_steps(prepared)
-        except StoreError as error:
-            return wake.try_later(error)
+            if wake.body is not None and error is wake.body.error:
+                raise
+            log.warning("workflow run %r goes on later: %s", attempt.id, error)
+            state.outcome, state.update = AttemptOutcome("snooze", delay=_AFTER_STORE_ERROR), None
+            return None
+        finally:
+            if wake.body is not None:
+                wake.body.close()
 
 
 class _Wake:
-    replay: Replay
-    _restarts = False
-    _may_cycle = False
-    _elsewhere: Sequence[Step[Any]] = ()
-    """The await's steps in other queues that have not ended."""
+    body: Body | None = None
+    """While the wake has it. It is closed unless it is handed to the cache."""
+    _is_held = False
 
-    def __init__(self, client: Client, attempt: Attempt) -> None:
-        self._client = client
+    def __init__(self, driver: Driver, attempt: Attempt, state: RunAttempt, task: Any) -> None:
+        self._driver = driver
+        self._store = driver.client.store
         self._attempt = attempt
-        self._state = cast(RunAttempt, attempt.run)
-        self.journal = Journal(self._state.journal)
+        self._state = state
+        self._task = task
+        self._header = Header.of(state.journal)
+        self._key = attempt.claim.queue, attempt.raw_id
+        self._now_ms = round(attempt.claim.store_time * 1000)
 
-    def begin(self, payload: bytes) -> Replay:
-        run, now_ms = self.journal, round(self._attempt.claim.store_time * 1000)
-        replay = self.replay = Replay(run, now_ms, self._client.max_payload)
-        started, ended, payload_crc = run.started, run.ended, crc32(payload)
-        if started is None:
-            run.token = run.token or os.urandom(8).hex()
-        elif ended is None or ended.outcome != "succeeded":
-            if started.payload_crc == payload_crc:
-                return replay
-            # Of the tasks with a key, only those that a newer request can replace have no lock.
-            if ended is not None or self._attempt.key is None or self._attempt.lock is not None:
-                # An operator has corrected it. Steps that are still asked for keep their results.
-                replay.start(Started(started.at, payload_crc, keeps_results=True))
-                return replay
-        # It is new, or was run again after a success, or soloq 0.1.0 has replaced its arguments.
-        self._restarts = started is not None
-        replay.start(Started(now_ms, payload_crc))
-        return replay
+    async def run(self) -> Any:
+        body = await self._cached_body() or await self._new_body()
+        journal, attempt = body.journal, self._attempt
+        if journal.ended and journal.open:
+            # After a forced end. What these steps come to decides what is repeated.
+            return await self._suspend(body, Waiting(), keeps=False)
+        if journal.failing:
+            return await self._undo(body, None)
+        if journal.ended and not await self._go_on_after_end(body):
+            return None
+        if self._now_ms >= (deadline := _deadline_ms(attempt.message)) and not journal.stop:
+            if not self._header.token:
+                raise TaskTimeoutError("the task's deadline passed before it could start")
+            return await self._suspend(body, Waiting(), keeps=False, deadline=deadline)
+        body.context.run(CURRENT.set, attempt)
+        while body.resume():
+            await asyncio.sleep(0)
+        if not body.is_over:
+            return await self._suspend(body, body.replay.waiting)
+        if body.error is None:
+            await self._succeed(body)
+            return body.value
+        return await self._fail(body, body.error)
 
-    def _update(self, here: Sequence[_Prepared] = ()) -> tuple[RunUpdate, list[bytes]]:
-        """What there is to store since the last one."""
-        run, replay = self.journal, self.replay
-        records, replay.records = replay.records, []
-        update = RunUpdate(
-            len(records), run.cancel_count, run.token, replay.max_payload, len(run.numbered), run.tasks
+    async def _cached_body(self) -> Body | None:
+        if (body := self._driver.bodies.take(self._key)) is None:
+            return None
+        self.body, header, journal, found = body, self._header, body.journal, None
+        if body.payload == self._task.payload and header.token == journal.token:
+            found = body.catch_up(header, await self._read_chunks(body.chunks_needed(header)))
+        if found is not None:
+            epoch = journal.epoch
+            await _apply(journal, found)
+            if journal.epoch == epoch:
+                body.sender.message, body.replay.now_ms = self._attempt.message, self._now_ms
+                return body
+        body.close()
+        return None
+
+    async def _read_chunks(self, numbers: range) -> Sequence[bytes]:
+        attempt = self._attempt
+        return (
+            await self._store.arun(runs.read_chunks(self._store, attempt.queue, attempt.id, numbers))
+            if numbers
+            else ()
         )
-        blobs = [journal.pack(records)]
-        if self._restarts:
-            update.restarts, self._restarts = True, False
-        if here:
-            update.numbers = [_number(each) for each in here]
-            update.terms, update.ahead = _terms(here) or None, len(replay.members) <= _MOST_AHEAD
-            blobs += [each.message for each in here]
-        if self._elsewhere:
-            update.queues = sorted({step.task.options.queue for step in self._elsewhere})
-            update.first = min((step.entry.number for step in self._elsewhere if step.entry), default=0)
-        return update, blobs
 
-    def _note_records(self) -> None:
-        update, blobs = self._update()
-        self._state.update = blobs, update
+    async def _new_body(self) -> Body:
+        journal, header = Journal(), self._header
+        if header.records:
+            await _apply(journal, journal.load(header, await self._read_chunks(range(1, header.chunks + 1))))
+        journal.token = header.token or os.urandom(8).hex()
+        self.body = _body_of(
+            self._driver.client, self._driver.start, self._attempt, self._task, journal, self._now_ms
+        )
+        return self.body
 
-    def succeed(self, value: Any) -> Any:
-        attempt = self._attempt
-        if 0 < attempt.message.retention != PIN:
-            if self.replay.records:
-                self._note_records()
-        elif self._state.journal is not None and attempt.message.retention != PIN:
-            # A success with no outcome would leave the run in the list of runs.
-            self._state.outcome = AttemptOutcome("complete")
-        return value
-
-    def fail(self, error: BaseException) -> bool:
-        """Returns whether the attempt's outcome is settled by this, in place of the error."""
-        replay = self.replay
-        is_put_back = isinstance(error, HandlerNotFoundError)
-        if isinstance(error, Cancelled) or (is_put_back and self.journal.cancel_count):
-            self._state.outcome = AttemptOutcome("cancel")
-        elif is_put_back:
+    async def _go_on_after_end(self, body: Body) -> bool:
+        """For a run that is run again. Returns whether its body goes on in this wake."""
+        journal = body.journal
+        chosen = journal.choice.rewind_to if journal.choice else None
+        if journal.ended and journal.ended.outcome == "succeeded" and chosen is None:
+            self._restart(body, None)
             return False
-        elif not isinstance(error, Snooze) and (numbers := replay.to_repeat(error)):
-            replay.add(Repeat(numbers))
-        self._elsewhere = ()
-        self._note_records()
-        return self._state.outcome is not None
-
-    def try_later(self, error: StoreError) -> None:
-        log.warning("workflow run %r goes on later: %s", self._attempt.id, error)
-        self._state.outcome = AttemptOutcome("snooze", delay=_AFTER_STORE_ERROR)
-
-    def prepare(self) -> list[_Prepared]:
-        """Every new step, ready to send. Nothing is stored until all of them are."""
-        replay, queue = self.replay, self._attempt.claim.queue
-        self._elsewhere = [
-            step
-            for step in replay.members
-            if step.task.options.queue != queue
-            and (step.entry is None or step.entry.repeats or step.entry.status == "open")
-        ]
-        if self.journal.size > replay.max_payload:
-            replay.refuse_size()
-            raise cast(Exception, replay.abort)
-        return self._prepare(replay.new, len(self.journal.numbered))
-
-    def _prepare(self, new: Sequence[Step[Any]], first: int | None) -> list[_Prepared]:
-        """The steps are about to be numbered from `first`, or with None, have their numbers."""
-        store, token, prepared = self._client.store, self.journal.token, []
-        numbers = [step.entry.number for step in new if step.entry] if first is None else range(first, 2**32)
-        tasks = [step.task for step in new]
-        run_tags: Sequence[str] = ()
-        if self._attempt.message.headers:
-            run_tags = messages.tags_of(self._attempt.message)
-            tasks = _inheriting(tasks, self._attempt.message)
-        if self._client.enqueue_hooks:
-            tasks = self._run_enqueue_hooks(tasks, numbers)
-        for step, task, number in zip(new, tasks, numbers, strict=False):
-            prepared_task = prepare_task(store, task, f"{token}-{number}")
-            earlier = None if first is None else step.entry
-            terms = None if prepared_task[1] is None and earlier is None else admit_params_of(prepared_task)
-            if terms is not None and earlier is not None and earlier.status not in ("again", "cooling"):
-                terms.repeats = self.journal.id_of(earlier)
-            if terms is not None and terms.tags and task.options.tags != run_tags:
-                terms.own_tags = "\n".join(tag for tag in task.options.tags if tag not in run_tags) or None
-            prepared.append(_Prepared(step, terms, prepared_task[2] + _pin(task.options.retention)))
-        return prepared
-
-    def _run_enqueue_hooks(self, tasks: list[Task], numbers: Sequence[int]) -> list[Task]:
-        client, seen = self._client, []
-        for start in range(0, len(tasks), MAX_BATCH):
-            with run_enqueue_hooks(client.enqueue_hooks, tasks[start : start + MAX_BATCH]) as batch:
-                for index, task in enumerate(batch.tasks, start):
-                    queue, id = tasks[index].options.queue, f"{self.journal.token}-{numbers[index]}"
-                    # The journal says where the step is.
-                    task = task.with_options(msgspec.structs.replace(task.options, queue=queue))
-                    seen.append(checked(task, {}, client.max_payload))
-                    id = task.options.task_id or id
-                    batch.handles.append(TaskHandle(client.store, id, queue, Outcome.CREATED, task.origin))
-        return seen
-
-    def is_small(self, prepared: Sequence[_Prepared]) -> bool:
-        """Whether the exchange that settles this attempt can start the steps too."""
-        return not self._elsewhere and len(prepared) <= _MOST_IN_EXCHANGE
-
-    def suspend(self, prepared: Sequence[_Prepared] = ()) -> None:
-        attempt, replay, due, signal = self._attempt, self.replay, _NEVER, None
-        if prepared:
-            replay.number(replay.new, suspends=True)
-        if (timer := replay.timer) is not None:
-            asked = timer.asked
-            due = min(asked.until or _NEVER, _NEVER)
-            signal = runs.signal_crc(asked.name) if asked.kind == "signal" else 0
-        elif self._elsewhere:
-            waited = replay.now_ms - min(step.entry.asked.at for step in self._elsewhere if step.entry)
-            due = (replay.now_ms + min(max(3 * waited, _FIRST_CHECK), _LAST_CHECK)) // 1000 * 1000
-        if attempt.message.deadline:
-            due = min(due, ceil((messages.deadline_of(attempt.message) or 0) * 1000))
-        wait = Wait(due, due % 1000 != 0, signal, self.journal.signal_count, self._may_cycle)
-        update, blobs = self._update(prepared)
-        self._state.outcome = AttemptOutcome("suspend", run=(blobs, update, wait))
-
-    async def start_steps(self, prepared: Sequence[_Prepared]) -> None:
-        """The intent is stored before any step exists, so that a replay can go on after a crash."""
-        attempt, replay, store = self._attempt, self.replay, self._client.store
-        queue = attempt.claim.queue
-        new = set(replay.new)
-        earlier = [step for step in self._elsewhere if step not in new]
-        for position, chunk in enumerate(_chunks(prepared)):
-            replay.number([each.step for each in chunk], suspends=position == 0)
-            here = [each for each in chunk if each.step.task.options.queue == queue]
-            elsewhere = [each for each in chunk if each.step.task.options.queue != queue]
-            update, blobs = self._update(here)
-            update.remote = [_number(each) for each in elsewhere]
-            goes_on, may_cycle = await store.arun(
-                steps.record(store, queue, attempt.id, attempt.token, update, blobs)
+        if journal.needs_choice:
+            # Go's tools and a parent run do not ask.
+            self._state.may_retry = False
+            (await self._note(body)).needs_choice = True
+            raise RunCleanedUpError(
+                "the workflow's own code cleaned up after its failure, so it was not run again. "
+                "Resume the run where it failed, or rewind it to a step."
             )
-            if not goes_on:
+        body.replay.add(records.Resumed(self._now_ms, journal.rewind_position(chosen)))
+        return True
+
+    async def _flush(self, body: Body) -> Batch | None:
+        """Stores what the exchange cannot, and returns the rest. None if the attempt was overtaken."""
+        sender, batches = body.sender, list[Batch]()
+        for batch in sender.batches():
+            if batches:
+                await asyncio.sleep(0)
+            batches.append(batch)
+        if sender.error is not None:
+            self._state.update = sender.update_for(sender.without_steps())
+            raise sender.error
+        while len(batches) > 1 or not batches[0].fits_in_exchange:
+            if not await self._store.arun(sender.send(batches.pop(0), self._attempt.token)):
                 self._state.outcome = AttemptOutcome("requeue")
-                return
-            self._may_cycle |= may_cycle
-            await self._attach(elsewhere)
-        await self._check(earlier)
-        self.suspend()
+                return None
+            batches = batches or list(sender.batches())
+        return batches[0]
 
-    def _run(self) -> steps.RunAttempt:
-        attempt = self._attempt
-        return steps.RunAttempt(attempt.queue, attempt.id, self.journal.token, str(attempt.token))
+    def _update(self, body: Body, batch: Batch) -> tuple[list[bytes], RunUpdate]:
+        blobs, update = body.sender.update_for(batch)
+        if self._attempt.message.error_msg and not (self._is_held or body.journal.failing):
+            update.recovers = True
+        if any(
+            type(record) is records.Resumed and record.rewind_to is not None for record in batch.records[:2]
+        ):
+            update.forgets_signal_ids = True
+        return blobs, update
 
-    async def _attach(self, chunk: Sequence[_Prepared]) -> None:
-        store = self._client.store
-        for queue in dict.fromkeys(each.step.task.options.queue for each in chunk):
-            its = [each for each in chunk if each.step.task.options.queue == queue]
-            numbers, texts = [_number(each) for each in its], [each.message for each in its]
-            found, may_cycle = await store.arun(
-                steps.attach(store, queue, self._run(), numbers, _terms(its), texts)
+    async def _note(self, body: Body) -> RunUpdate:
+        """For an attempt that does not end in a wait."""
+        batch = await self._flush(body) or Batch(len(body.journal.numbered))
+        self._state.update = _, update = body.sender.update_for(batch)
+        return update
+
+    async def _suspend(self, body: Body, waiting: Waiting, *, keeps: bool = True, deadline: int = 0) -> None:
+        sender, stops = body.sender, None
+        if (
+            sender.has_steps_elsewhere
+            and self._now_ms >= sender.checked_at + _FIRST_CHECK - 1000
+            and not deadline
+        ):
+            sender.checked_at = self._now_ms
+            outgoing = body.replay.outgoing
+            stored = min(
+                (each.record.first for each in outgoing if type(each.record) is records.Asked), default=2**32
             )
-            self._may_cycle |= may_cycle
-            for record in found:
-                self.replay.add(record)
+            await self._store.arun(sender.check(stored, self._attempt.token))
+        if (batch := await self._flush(body)) is None:
+            return
+        if sender.has_steps_elsewhere:
+            stops = sender.stops_elsewhere()
+        blobs, update = self._update(body, batch)
+        update.stops = [*(update.stops or ()), *stops] if stops else update.stops
+        update.deadline = deadline
+        _add_wait(update, body, waiting)
+        self._state.outcome = AttemptOutcome("suspend", run=(blobs, update))
+        if keeps:
+            self.body = None
+            _keep(self._driver.bodies, self._key, body, update.due)
 
-    async def _check(self, open_steps: Sequence[Step[Any]]) -> None:
-        """A crash can come before a step is attached, and a failover can lose one queue's writes alone."""
-        store = self._client.store
-        for queue in dict.fromkeys(step.task.options.queue for step in open_steps):
-            by_number = {s.entry.number: s for s in open_steps if s.entry and s.task.options.queue == queue}
-            numbers = list(by_number)
-            for start in range(0, len(numbers), MAX_BATCH):
-                page = numbers[start : start + MAX_BATCH]
-                missing = await store.arun(steps.unattached(store, queue, self._run(), page))
-                for chunk in _chunks(self._prepare([by_number[number] for number in missing], None)):
-                    await self._attach(chunk)
-            self._may_cycle = True
+    async def _succeed(self, body: Body) -> None:
+        retention = self._attempt.message.retention
+        if retention in (0, PIN):
+            body.replay.outgoing.clear()
+        if not retention:
+            self._state.outcome = AttemptOutcome("complete")
+        (await self._note(body)).recovers = bool(self._attempt.message.error_msg)
+
+    async def _fail(self, body: Body, error: BaseException) -> None:
+        journal, state = body.journal, self._state
+        if isinstance(error, Restarting):
+            return self._restart(body, error.task)
+        if isinstance(error, RunHeldError):
+            if not journal.stop:
+                self._hold(error)
+            # What this body has added to its journal must not be stored.
+            body.close()
+            return await self._undo(await self._new_body(), error)
+        update = await self._note(body)
+        update.needs_choice = journal.needs_choice
+        update.recovers = self._attempt.message.error_msg.startswith(RunHeldError.__name__)
+        state.may_retry &= not (update.needs_choice or journal.stop)
+        if not isinstance(error, Cancelled):
+            raise error
+        state.may_retry = False
+        if isinstance(error, DeadlineExceeded):
+            raise TaskTimeoutError("the run's deadline passed").with_traceback(error.__traceback__)
+        if journal.stop and journal.stop.reason == "archive":
+            update.ends = "archived"
+        state.outcome = AttemptOutcome("cancel")
+        return None
+
+    def _hold(self, error: RunHeldError) -> NoReturn:
+        """It stores no records. The update only lets Redis see a cancel that came meanwhile."""
+        self._state.update = [], RunUpdate(0, self._header.cancels, "", 0, 0, 0, 0)
+        raise error
+
+    def _restart(self, body: Body, task: Task | None) -> None:
+        """With no task, it is a completed run that is run again."""
+        journal, header, message = body.journal, self._header, self._attempt.message
+        unread = sorted(
+            (each for queue in journal.signals.values() for each in queue), key=lambda each: each.position
+        )
+        if task is None:
+            unread = [signal for signal in unread if signal.position > journal.signals_before_end]
+        batch = Batch(0)
+        payload = message.payload if task is None else task.payload
+        batch.records = [
+            Started(self._now_ms, crc32(payload), False, 0 if task is None else journal.restarts + 1),
+            *unread,
+        ]
+        journal.numbered, journal.tasks, journal.undos, journal.token = [], 0, 0, os.urandom(8).hex()
+        blobs, update = self._update(body, batch)
+        update.restart, update.forgets_signal_ids = Restart(header.size, header.records), task is None
+        if task is not None:
+            blobs += payload, _headers_with_shape(message, task.shape)
+            update.restart.has_payload = True
+        self._state.outcome = AttemptOutcome("suspend", run=(blobs, update))
+
+    async def _undo(self, body: Body, held: RunHeldError | None) -> None:
+        """Starts the newest undos that are owed, with no help from the body. After the last, the run ends."""
+        journal, replay, state = body.journal, body.replay, self._state
+        replay.is_shielded, self._is_held = True, held is not None
+        owed = (
+            []
+            if journal.open
+            else [e for e in reversed(journal.order) if e.undo and e.began and not e.is_undone]
+        )
+        undos = [
+            journal.numbered[e.undo.number]
+            for e in takewhile(lambda e: e.asked.group == owed[0].asked.group, owed)
+            if e.undo
+        ]
+        failed = next((each for each in undos if each.status != "planned" and not each.repeats), None)
+        if failed is None and (undos or journal.open):
+            _ask_for_undos(replay, undos)
+            return await self._suspend(body, Waiting(), keeps=False)
+        if held is not None or journal.failing is None:
+            self._hold(cast(RunHeldError, held))
+        failing, state.may_retry = journal.failing, False
+        if failed is None:
+            replay.add(records.Undone())
+        update = await self._note(body)
+        update.is_final, update.needs_choice = True, journal.needs_choice
+        if failed is not None:
+            raise UndoFailedError(
+                f"undo failed: {failed.asked.name!r}, task {journal.id_of(failed)!r}: "
+                f"{error_of(failed)[0]}. Run the run again to finish the undoing. It was being undone after: "
+                f"{failing.error or 'a cancel'}"
+            )
+        update.ends, update.error = failing.outcome, failing.error
+        if failing.outcome == "failed":
+            state.error = TaskFailedError(self._attempt.id, self._attempt.queue, failing.error, None)
+        state.outcome = AttemptOutcome("archive")
+        return None
+
+
+def _ask_for_undos(replay: Replay, undos: Sequence[Entry]) -> None:
+    group = len(replay.journal.numbered)
+    for undo in undos:
+        number, asked = len(replay.journal.numbered), undo.asked
+        record = records.Asked(
+            number, group, replay.now_ms, "undo", asked.name, asked.queue, [b""], repeats=[undo.number]
+        )
+        replay.add(record, is_joined=False)
+
+
+async def _apply(journal: Journal, found: Sequence[Record]) -> None:
+    work = 0
+    for record in found:
+        journal.apply(record)
+        work += len(record.identities) if type(record) is records.Asked else 1
+        if work > 4 * SLICE:
+            work = 0
+            await asyncio.sleep(0)
+
+
+def _body_of(
+    client: Client, start: Callable[[Any], Any], attempt: Attempt, task: Any, journal: Journal, now_ms: int
+) -> Body:
+    replay = Replay(attempt.type, journal, client.max_payload)
+    replay.now_ms = now_ms
+    body = Body(replay, partial(start, task), task.payload)
+    body.sender = Sender(client, attempt.queue, attempt.id, attempt.message, replay)
+    started, payload_crc = journal.started, crc32(task.payload)
+    if started is None:
+        replay.add(Started(now_ms, payload_crc))
+    elif started.payload_crc != payload_crc:
+        # An operator has corrected it. Steps that are still asked for keep their results.
+        replay.add(Started(started.at, payload_crc, True, started.restarts))
+    return body
+
+
+def _add_wait(update: RunUpdate, body: Body, waiting: Waiting) -> None:
+    journal, sender, now_ms = body.journal, body.sender, body.replay.now_ms
+    due = min(waiting.until or _NEVER, _NEVER)
+    if sender.has_steps_elsewhere:
+        waited = now_ms - next(e.asked.at for e in journal.open.values() if e.asked.queue != sender.queue)
+        due = min(due, (now_ms + min(max(3 * waited, _FIRST_CHECK), _LAST_CHECK)) // 1000 * 1000)
+    if not (journal.stop or journal.failing or journal.ended):
+        due = min(due, _deadline_ms(sender.message))
+    update.due, update.spare, update.may_cycle = due, waiting.spare, sender.may_cycle
+    if waiting.signal:
+        update.signal, update.signals = waiting.signal, journal.header.signals
+    sender.may_cycle = False
+
+
+def _keep(bodies: Bodies, key: tuple[str, bytes], body: Body, due: int | None) -> None:
+    """With no `due`, the body is ahead of what is stored."""
+    journal, replay, only = body.journal, body.replay, body.replay.waiting.only
+    body.due, body.awaited_id = due, None
+    if due and only and only.asked.queue == key[0] and len(body.payload) <= _LONGEST_INLINE_PAYLOAD:
+        body.awaited_id = f"{journal.token}-{only.number}".encode()
+    is_near = (
+        len(journal.order) > _WARN_FROM * limits.MAX_STEPS or journal.size > _WARN_FROM * replay.max_payload
+    )
+    if is_near and not body.has_warned:
+        body.has_warned = True
+        log.warning(
+            "workflow run %r has %d of at most %d steps, and %d of at most %d bytes of journal. "
+            "It should restart soon, with `await workflow.restart(...)`.",
+            body.sender.id, len(journal.order), limits.MAX_STEPS, journal.size, replay.max_payload,
+        )  # fmt: skip
+    bodies.keep(key, body)
+
+
+def _continue_run(bodies: Bodies, step: Attempt, outcome: AttemptOutcome) -> None:
+    """Resume the body that waits for a step, so that the step's outcome and the next step go in one exchange.
+
+    Redis takes them only if the run is as this worker left it. Otherwise it wakes the run as usual.
+    """
+    key, result = bodies.waiting_for(step.raw_id), step.result
+    if (
+        key is None
+        or result is None
+        or step.run
+        or outcome.kind != "complete"
+        or not (body := bodies.take(key))
+    ):
+        return
+    replay, journal, sender, entry = body.replay, body.journal, body.sender, body.replay.waiting.only
+    now_ms = round((step.claim.store_time + monotonic() - step.claim.local_time) * 1000)
+    due, stamp = body.due, sender.stamp
+    is_plain = not step.message.error_msg and journal.size + len(result) <= replay.max_payload
+    if entry is None or due is None or now_ms >= due or not is_plain:
+        _keep(bodies, key, body, None)
+        return
+    replay.now_ms = now_ms
+    replay.add(records.Done(entry.number, "ok", now_ms, "", result))
+    done = replay.outgoing[0]
+    try:
+        body.resume()
+    except BaseException:
+        # The run's own attempt will meet this too, and report it.
+        body.close()
+        return
+    outgoing, waiting = replay.outgoing, replay.waiting
+    goes_on = not (body.is_over or body.is_paused or sender.has_steps_elsewhere) and len(outgoing) < MAX_BATCH
+    goes_on = goes_on and min(waiting.until or _NEVER, _deadline_ms(sender.message)) == due
+    if goes_on and sum([len(each.steps) for each in outgoing]) <= 3:
+        batches = body.context.run(list, sender.batches()) if sender.has_hooks else list(sender.batches())
+        if sender.error is not None or len(batches) > 1:
+            body.close()
+            return
+        blobs, update = sender.update_for(batches[0])
+        _add_wait(update, body, waiting)
+    else:
+        # Only the outcome is sent. The rest waits in the body for the run's own attempt.
+        replay.outgoing = outgoing[1:]
+        blobs, update = sender.records_only([done.record], done.next)
+    blobs.append(body.payload)
+    update.continues = Continuation(sender.id, entry.number, stamp, len(blobs) - 1)
+    outcome.run = blobs, update
+    _keep(bodies, key, body, update.due or None)
+
+
+def dry_run(app: App, queue: str, id: str) -> Operation[RunHeldError | None]:
+    """Why this app's code would hold the run, if it would. It writes nothing."""
+    client = app.client
+    now_ms, stored, journal = yield from runs.read_stored(client.store, queue, id)
+    attempt = ended_elsewhere(WorkerContext(client.max_payload, lambda _: None), queue, id.encode(), stored)
+    if journal.failing or journal.started is None:
+        return None
+    if (route := app.routes.find(attempt.type)) is None or route.workflow is None:
+        return RunHeldError(
+            f"this app has no workflow named {attempt.type!r}", "the app has no such workflow"
+        )
+    silence_replayed_logs()
+    body = _body_of(client, route.call, attempt, attempt.task, journal, now_ms)
+    body.replay.is_quiet = True
+    body.context.run(CURRENT.set, attempt)
+    try:
+        while body.resume():
+            pass
+    finally:
+        body.close()
+    return body.error if isinstance(body.error, RunHeldError) else None

@@ -35,10 +35,16 @@ def take(
 
 
 def release(store: Store, run_queue: str, job: Job) -> Operation[None]:
-    """Do a job of the kind "release"."""
+    """Do a job of the kind "stop", or "release" if the run is gone and wants no outcomes."""
     first, base = job.first, store.queue_key(job.subject or run_queue)
     while first < job.stop:
-        request = {"action": "release", "token": job.token, "first": first, "stop": job.stop}
+        request = {
+            "action": "release",
+            "kind": job.kind,
+            "token": job.token,
+            "first": first,
+            "stop": job.stop,
+        }
         first = yield from store.call(_STEP_QUEUE, base, request)
 
 
@@ -47,5 +53,12 @@ def release_all(store: Store, run_queue: str) -> Operation[None]:
     jobs: dict[bytes, Job] = {}
     while jobs := (yield from take(store, run_queue, list(jobs), (), at_once=True))[0]:
         for job in jobs.values():
-            if job.kind == "release":
+            if job.kind != "cycle":
                 yield from release(store, run_queue, job)
+
+
+def stop_steps(store: Store, run_queue: str) -> Operation[None]:
+    """Stop now the steps of the runs that were cancelled. The jobs stay, and are then quickly done."""
+    for job in (yield from store.command("ZRANGE", store.queue_key(run_queue, "run_jobs"), 0, -1)):
+        if (found := Job(*msgspec.msgpack.decode(job))).kind != "cycle" and not found.subject:
+            yield from release(store, run_queue, found)

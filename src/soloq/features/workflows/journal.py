@@ -1,249 +1,467 @@
-"""A workflow run's journal: its records, and what they add up to. See features/workflows/lua/journal.lua."""
+"""What the records of a run's journal add up to."""
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from struct import Struct
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-Status: TypeAlias = Literal[
-    "open", "ok", "failed", "lost", "cooling", "too_large", "again", "timed_out", "cancelled", "abandoned"
-]
-Kind: TypeAlias = Literal["task", "sleep", "signal", "value", "marker"]
+from soloq.features.workflows import records
+from soloq.features.workflows.records import Asked, Header, How, Record, Signal, Status, Stop
 
-# The token, chunks, records, size, limit, signals and cancels. Lua alone reads the rest.
-_HEADER = Struct(">16s6I22x")
-_ARRAY = Struct(">BI")
-FAILURES = "failed", "lost", "timed_out", "too_large", "cancelled"
+State: TypeAlias = Literal["waiting", "succeeded", "failed", "lost", "timed_out", "cancelled"]
 
-
-class _Record(msgspec.Struct, array_like=True, gc=False):
-    """Times are in milliseconds."""
-
-
-class Started(_Record, tag="started"):
-    """The steps before it belong to an earlier run of the same task."""
-
-    at: int
-    payload_crc: int
-    keeps_results: bool = False
-    """Whether they still answer a replay that asks for them."""
+TASK_KINDS = "task", "detached", "undo"
+_STATES: dict[Status, State] = {
+    **dict.fromkeys(("open", "again", "planned"), "waiting"),
+    **dict.fromkeys(("ok", "cooling"), "succeeded"),
+    **dict.fromkeys(("failed", "run_failed", "too_large", "unstarted", "cleaned_up", "forgotten"), "failed"),
+    **dict.fromkeys(("lost", "deleted"), "lost"),
+    **dict.fromkeys(("cancelled", "abandoned", "outrun"), "cancelled"),
+    "timed_out": "timed_out",
+}
+_NEVER_BEGAN = frozenset({"unstarted", "deleted", "cancelled", "outrun"})
 
 
-class Asked(_Record, tag="asked"):
-    """New steps, numbered from `first`. Those of one await share `group`."""
-
-    first: int
-    group: int
-    at: int
-    kind: Kind
-    name: str
-    queue: str
-    identities: list[bytes]
-    until: int = 0
-    suspends: bool = False
-
-
-class Attached(_Record, tag="attached"):
-    """A step whose task does not have the step's default id."""
-
-    number: int
-    how: Literal["created", "joined", "replaced"]
-    task_id: str
-
-
-class Done(_Record, tag="done"):
-    """`data` is a result, or an error and its traceback with a NUL between them."""
-
-    number: int
-    status: Status
-    at: int
-    task_id: str = ""
-    data: bytes = b""
-
-
-class Signal(_Record, tag="signal"):
-    at: int
-    name: str
-    value: bytes
-
-
-class Cancel(_Record, tag="cancel"):
-    at: int
-
-
-class Repeat(_Record, tag="repeat"):
-    """The steps to do again if the run is retried or run again."""
-
-    numbers: list[int]
-
-
-class Ended(_Record, tag="ended"):
-    at: int
-    outcome: str
-
-
-Record: TypeAlias = Started | Asked | Attached | Done | Signal | Cancel | Repeat | Ended
-_decode = msgspec.msgpack.Decoder(list[Record]).decode
-_encode = msgspec.msgpack.Encoder().encode
-
-
-def pack(records: Iterable[Record]) -> bytes:
-    return b"".join(map(_encode, records))
-
-
-class Entry(msgspec.Struct, gc=False):
-    """One step, with all that the journal says of it."""
+class Entry(msgspec.Struct, gc=False, eq=False):
+    """One step, with all that the journal says of it. A step that is repeated keeps its entry."""
 
     number: int
     asked: Asked
+    identity: bytes
+    first_number: int
+    """It gives the step its id."""
+    position: int = 0
+    """In `Journal.order`."""
+    arguments: bytes = b""
+    """Its payload, if that was small enough to keep."""
     status: Status = "open"
     data: bytes = b""
+    failures: bytes = b""
     ended_at: int = 0
     task_id: str = ""
-    how: Literal["created", "joined", "replaced"] = "created"
+    how: How = "created"
+    began: bool = False
+    """Whether any attempt of its task has begun."""
+    earlier_task: str = ""
+    """The task to run again if the step is repeated."""
+    was_run: bool = False
+    """Whether that task is a child run, whose journal must still be there."""
     repeats: bool = False
-    """Whether a replay that asks for it starts it again."""
+    """Whether a body that asks for it starts it again."""
     required: bool = True
-    """Whether a replay must ask for it before any new step."""
+    """Whether a body must ask for it before any new step."""
+    ordered: bool = True
+    """Whether it must also do so before any later step."""
+    matched: bool = False
+    """Whether the body has asked for it."""
+    told_to_stop: bool = False
+    lost_race: bool = False
+    late: bool = False
+    """Whether it had not ended when the run was cancelled."""
+    interrupted: bool = False
+    """Whether its await raises the cancel."""
+    unreadable: bool = False
+    signal_id: str = ""
+    undo: records.Undo | None = None
+    undo_entry: Entry | None = None
+    """Its undo, once that has been started."""
+
+    @property
+    def state(self) -> State:
+        state = _STATES[self.status]
+        return "cancelled" if self.told_to_stop and state == "failed" else state
+
+    @property
+    def is_undone(self) -> bool:
+        undo = self.undo_entry
+        return undo is not None and undo.status in ("ok", "cooling", "too_large")
 
 
 class Journal:
-    """The state of a run. `entries` has the latest entry for each step's identity."""
+    """The state of a run."""
 
     # What most runs never change stays on the class.
+    header = Header()
+    """As it was last read."""
     token = ""
-    chunks = 0
     size = 0
-    signal_count = 0
-    cancel_count = 0
-    started: Started | None = None
-    ended: Ended | None = None
-    cancel_is_pending = False
-    """Whether a cancel came between two awaits, and has not been raised."""
-    wakes = 0
+    count = 0
+    started: records.Started | None = None
+    ended: records.Ended | None = None
+    stop: Stop | None = None
+    last_stop: Stop | None = None
+    """It outlasts the run's end."""
+    stop_is_pending = False
+    """Whether the body has yet to be told of `stop`."""
+    signals_before_stop = 0
+    failing: records.Failing | None = None
+    choice: records.Choice | None = None
     tasks = 0
     required = 0
+    undos = 0
+    emitted = 0
+    epoch = 0
+    """It rises when a body that has read the earlier records cannot go on from them."""
+    signals_read = 0
+    signals_before_end = 0
+    set_aside: Sequence[tuple[Signal, str]] = ()
+    _failure: records.Repeat | None = None
+    _cleaned_up = False
+    _by_old_identity: dict[bytes, Entry] | None = None
 
-    def __init__(self, stored: bytes | None) -> None:
-        """`stored` is the field `journal`. Call `read` next."""
-        self.entries: dict[bytes, Entry] = {}
+    def __init__(self) -> None:
+        self.order: list[Entry] = []
+        """The steps that count now, as the body first asked for them. Undos and markers are not here."""
         self.numbered: list[Entry] = []
+        self.open: dict[int, Entry] = {}
+        """The tasks that have not ended."""
+        self.open_queues: dict[str, int] = {}
+        self.markers: dict[str, Entry] = {}
         self.signals: dict[str, deque[Signal]] = {}
         """Those that no wait has taken yet."""
-        self._stored = stored
-        if stored:
-            token, self.chunks, self._count, self.size, _, self.signal_count, self.cancel_count = (
-                _HEADER.unpack_from(stored)
-            )
-            self.token = token.decode().strip()
 
-    def read(self, chunks: Sequence[bytes] = ()) -> None:
-        if self._stored:
-            parts = _ARRAY.pack(0xDD, self._count), *chunks, self._stored[_HEADER.size :]
-            for record in _decode(b"".join(parts)):
-                _APPLY[type(record)](self, record)
+    @property
+    def signal_count(self) -> int:
+        return self.header.signals
+
+    @property
+    def restarts(self) -> int:
+        return self.started.restarts if self.started else 0
+
+    @property
+    def has_old_identities(self) -> bool:
+        return self._by_old_identity is not None
+
+    @property
+    def needs_choice(self) -> bool:
+        """Whether going on is unsafe until an operator chooses to resume or to rewind."""
+        if self.choice is not None or self.failing is not None:
+            return False
+        return self._cleaned_up or any(
+            entry.repeats and entry.status in ("cleaned_up", "forgotten") for entry in self.order
+        )
+
+    def id_of(self, entry: Entry) -> str:
+        """The id of a step's task."""
+        return entry.task_id or f"{self.token}-{entry.first_number}"
+
+    def rewind_position(self, number: int | None) -> int | None:
+        """Where the run starts anew: at step `number` or the first that was undone, whichever is earlier."""
+        undone = next((entry for entry in self.order if entry.undo_entry), None) if self.undos else None
+        chosen = None if number is None else self.numbered[number]
+        if not (positions := [entry.position for entry in (undone, chosen) if entry]):
+            return None
+        position, order = min(positions), self.order
+        group = order[position].asked.group
+        if (race := self.numbered[group]).asked.kind == "race":
+            position = min(position, race.position)
+        # A flow.uuid() just before the step is probably its idempotency key.
+        while position and order[position - 1].asked.kind == "value":
+            position -= 1
+        return position
+
+    def load(self, header: Header, chunks: Sequence[bytes] = ()) -> list[Record]:
+        """Takes a whole stored journal. The caller applies the records."""
+        self.header, self.token, self.size, self.count = header, header.token, header.size, header.records
+        return records.unpack(b"".join((*chunks, header.tail)), header.records) if header.records else []
 
     def apply(self, record: Record) -> None:
         _APPLY[type(record)](self, record)
 
-    def id_of(self, entry: Entry) -> str:
-        """The id of a step's task."""
-        return entry.task_id or f"{self.token}-{entry.number}"
+    def apply_all(self, found: Iterable[Record]) -> None:
+        for record in found:
+            _APPLY[type(record)](self, record)
 
-    def _started(self, record: Started) -> None:
-        self.started, self.ended = record, None
-        if record.keeps_results:
-            for entry in self.entries.values():
-                self._excuse(entry)
-        elif self.entries:
-            self.entries = {}
-            self.wakes = self.tasks = self.required = 0
+    def _started(self, record: records.Started) -> None:
+        if self.started is not None:
+            self.epoch += 1
+            if record.keeps_results:
+                self._make_optional(0)
+            else:
+                self._close_open("abandoned", record.at)
+                self._forget_from(0)
+                self.ended, self._cleaned_up = None, False
+                self._by_old_identity = None
+        self.started = record
 
     def _asked(self, record: Asked) -> None:
-        entries, numbered, kind = self.entries, self.numbered, record.kind
-        required, before = kind != "marker", len(entries)
-        for identity in record.identities:
-            entry = Entry(len(numbered), record, required=required)
+        kind, numbered, order = record.kind, self.numbered, self.order
+        is_task = kind in TASK_KINDS
+        for index, identity in enumerate(record.identities):
+            number = len(numbered)
+            if record.repeats:
+                entry = self._ask_again(numbered[record.repeats[index]], number, record)
+            elif kind == "marker":
+                entry = self.markers[record.name] = Entry(number, record, b"", number, len(order))
+            else:
+                entry = Entry(number, record, identity, number, len(order))
+                order.append(entry)
+                self.required += 1
+                self.tasks += is_task
+                if kind in ("value", "join"):
+                    entry.ordered, entry.status = False, "ok" if kind == "join" else "open"
+            if record.arguments:
+                entry.arguments = record.arguments[index]
             numbered.append(entry)
-            if (earlier := entries.get(identity)) is not None:
-                self._excuse(earlier)
-            entries[identity] = entry
-        self.required += required and len(record.identities)
-        self.tasks += kind == "task" and len(entries) - before
-        self.wakes += record.suspends
-        if self.ended is not None:
-            self.ended = None
+            if is_task:
+                self.open[number] = entry
+        if is_task:
+            queues = self.open_queues
+            queues[record.queue] = queues.get(record.queue, 0) + len(record.identities)
+        if self.emitted:
+            self.emitted = 0
 
-    def _attached(self, record: Attached) -> None:
+    def _ask_again(self, entry: Entry, number: int, record: Asked) -> Entry:
+        if record.kind == "undo":
+            self.numbered[entry.position].undo_entry = entry
+        else:
+            self.required += not entry.required
+            entry.required, entry.ordered = True, False
+        entry.number, entry.asked, entry.status, entry.data, entry.how = (
+            number,
+            record,
+            "open",
+            b"",
+            "created",
+        )
+        entry.repeats = entry.told_to_stop = entry.lost_race = entry.interrupted = entry.unreadable = False
+        return entry
+
+    def _old_asked(self, old: records.OldAsked) -> None:
+        known = self._by_old_identity = self._by_old_identity or {}
+        for identity in old.identities:
+            earlier = known.get(identity) if old.kind != "marker" else None
+            number, digest = len(self.numbered), identity[:8] if old.kind == "task" else b""
+            repeats = [earlier.number] if earlier else None
+            self._asked(
+                Asked(
+                    number,
+                    old.group,
+                    old.at,
+                    old.kind,
+                    old.name,
+                    old.queue,
+                    [digest],
+                    None,
+                    old.until,
+                    repeats,
+                )
+            )
+            entry = known[identity] = self.numbered[number]
+            # Format 1 let a body ask in any order, and gave a repeated step a new id.
+            entry.first_number, entry.task_id, entry.ordered = number, "", False
+        self.ended, self._failure, self._cleaned_up = None, None, False
+
+    def _attached(self, record: records.Attached) -> None:
         entry = self.numbered[record.number]
-        entry.how, entry.task_id = record.how, entry.task_id or record.task_id
+        entry.how = record.how
+        if entry.status == "open" or not entry.task_id:
+            entry.task_id = record.task_id
+        if entry.status not in ("open", "ok"):
+            self._note_earlier_task(entry)
 
-    def _done(self, record: Done) -> None:
+    def _note_earlier_task(self, entry: Entry) -> None:
+        is_void = entry.status == "again" or entry.how == "after"
+        entry.repeats |= is_void and not entry.told_to_stop
+        entry.earlier_task = "" if is_void or entry.status in ("cooling", "forgotten") else self.id_of(entry)
+        entry.was_run = bool(entry.earlier_task) and entry.status in ("run_failed", "cleaned_up")
+
+    def _close(self, entry: Entry, status: Status, at: int) -> None:
+        entry.status, entry.ended_at = status, at
+        if self.open.pop(entry.number, None) is not None:
+            queues, queue = self.open_queues, entry.asked.queue
+            queues[queue] -= 1
+            if not queues[queue]:
+                del queues[queue]
+
+    def _done(self, record: records.Done) -> None:
         entry, status = self.numbered[record.number], record.status
-        if entry.status != "open":
+        if entry.status != "open" or entry.number != record.number:
             return
-        entry.status, entry.data, entry.ended_at = status, record.data, record.at
+        self._close(entry, status, record.at)
+        entry.data = record.data
         if record.task_id:
             entry.task_id = record.task_id
+        if record.failures:
+            entry.failures = record.failures
         if status == "ok":
+            entry.began, entry.repeats = True, False
+            if entry.late and self.stop and record.at <= self.stop.at:
+                entry.late = False
             if entry.asked.kind == "signal":
                 signal = self.signals[entry.asked.name].popleft()
                 entry.data, entry.ended_at = signal.value, max(signal.at, entry.asked.at)
+                entry.signal_id = signal.id
         elif status == "cancelled":
-            self.cancel_is_pending = False
-        elif status == "again":
-            entry.repeats = True
+            entry.interrupted, self.stop_is_pending = True, False
+        elif entry.asked.kind in TASK_KINDS:
+            entry.began |= status not in _NEVER_BEGAN
+            self._note_earlier_task(entry)
+
+    def _unreadable(self, record: records.Unreadable) -> None:
+        self.numbered[record.number].unreadable = True
 
     def _signal(self, record: Signal) -> None:
+        record.position = self.signals_read = self.signals_read + 1
         self.signals.setdefault(record.name, deque()).append(record)
 
+    def _set_aside(self, record: records.SetAside) -> None:
+        self.set_aside = self.set_aside or []
+        self.set_aside.append((self.signals[record.name].popleft(), record.error))  # type: ignore[attr-defined]
+
+    def _emitted(self, record: records.Emitted) -> None:
+        self.emitted = record.count
+
+    def _undo(self, record: records.Undo) -> None:
+        number = record.number
+        asked = Asked(number, number, 0, "undo", record.name, record.queue, [b""])
+        # An undo's position is the number of its step.
+        self.numbered.append(Entry(number, asked, b"", number, record.of, status="planned"))
+        self.numbered[record.of].undo = record
+        self.undos += 1
+
+    def _stop(self, record: Stop) -> None:
+        self.stop = self.last_stop = record
+        self.stop_is_pending, self.signals_before_stop = True, self.signals_read
+        for entry in () if record.spares else self.open.values():
+            entry.told_to_stop = entry.late = True
+
     def _close_open(self, status: Status, at: int) -> list[Entry]:
-        found = [entry for entry in self.entries.values() if entry.status == "open"]
+        found = [entry for entry in self.order if entry.status == "open"]
         for entry in found:
-            entry.status, entry.ended_at = status, at
+            self._close(entry, status, at)
+            entry.began, entry.earlier_task = True, self.id_of(entry)
         return found
 
-    def _cancel(self, record: Cancel) -> None:
+    def _old_cancel(self, record: records.OldCancel) -> None:
         last = self.numbered[-1] if self.numbered else None
         wait = last.asked if last and last.status == "open" and last.asked.kind != "task" else None
+        self._stop(Stop(record.at, "cancel", spares=True))
         # A wait that was over before the cancel came keeps its outcome.
-        was_over = wait is not None and bool(self.signals.get(wait.name) or 0 < wait.until <= record.at)
-        self.cancel_is_pending = was_over or not self._close_open("cancelled", record.at)
+        if wait is None or not (self.signals.get(wait.name) or 0 < wait.until <= record.at):
+            for entry in self._close_open("cancelled", record.at):
+                entry.interrupted, self.stop_is_pending = True, False
 
-    def _excuse(self, entry: Entry) -> None:
-        self.required -= entry.required
-        entry.required = False
-
-    def _repeat(self, record: Repeat) -> None:
+    def _interrupted(self, record: records.Interrupted) -> None:
+        self.stop_is_pending = False
         for number in record.numbers:
-            self.numbered[number].repeats = True
-        # What the body did about the failure, it will not do if the steps now succeed.
-        first = min(record.numbers, default=len(self.numbered))
-        for entry in self.entries.values():
-            if entry.number >= first:
-                self._excuse(entry)
+            self.numbered[number].interrupted = True
 
-    def _ended(self, record: Ended) -> None:
-        self.ended, self.cancel_is_pending = record, False
-        again = self._close_open("abandoned", record.at)
-        if record.outcome == "cancelled":
-            again += [entry for entry in self.entries.values() if entry.status == "cancelled"]
-        self._repeat(Repeat([entry.number for entry in again]))
+    def _dropped(self, record: records.Dropped) -> None:
+        for number in record.numbers:
+            entry = self.numbered[number]
+            entry.told_to_stop, entry.lost_race = True, record.lost_race
+
+    def _make_optional(self, position: int) -> None:
+        for entry in self.order[position:]:
+            self.required -= entry.required
+            entry.required = False
+
+    def _repeat(self, record: records.Repeat) -> None:
+        self.epoch += 1
+        entries = [self.numbered[number] for number in record.numbers]
+        for entry in entries:
+            entry.repeats = True
+        if record.cleaned_up is None:
+            position = min((entry.position for entry in entries), default=len(self.order))
+            record = records.Repeat([], self._began_after(position), position, keeps_stop=True)
+        self._failure, self._cleaned_up = record, bool(record.cleaned_up)
+        self._make_optional(record.optional_from)
+
+    def _began_after(self, position: int) -> bool:
+        """Whether a later await than this step's began a task."""
+        later = self.order[position:]
+        return any(
+            e.began and e.asked.kind == "task" and e.asked.group != later[0].asked.group for e in later
+        )
+
+    def _failing(self, record: records.Failing) -> None:
+        self.failing = record
+        for entry in self.open.values():
+            entry.told_to_stop |= entry.asked.kind != "undo"
+
+    def _undone(self, record: records.Undone) -> None:
+        self.failing = None
+
+    def _ended(self, record: records.Ended) -> None:
+        self.epoch += 1
+        self.ended, self.choice, self.signals_before_end = record, None, self.signals_read
+        self.stop, self.stop_is_pending = None, False
+        if record.passed_on:
+            self._keep_signals(lambda signal: not signal.starter)
+        if not record.keeps_open:
+            self._close_open("abandoned", record.at)
+        failure, first = self._failure, len(self.order)
+        keeps_stop = (
+            failure is not None
+            and failure.keeps_stop
+            and (record.keeps_open or record.outcome != "cancelled")
+        )
+        for entry in self.order:
+            if entry.status == "open" and entry.asked.kind not in TASK_KINDS:
+                self._close(entry, "abandoned", record.at)
+            entry.told_to_stop |= entry.status == "open"
+            is_stopped = entry.interrupted or (entry.told_to_stop and not entry.lost_race)
+            if entry.status == "abandoned" or (is_stopped and not keeps_stop):
+                first = min(first, entry.position)
+                entry.repeats, entry.interrupted = entry.status != "ok", False
+                entry.told_to_stop &= entry.status != "ok"
+            entry.late = False
+            if (undo := entry.undo_entry) is not None and not entry.is_undone:
+                undo.repeats = True
+        self._make_optional(first)
+        if failure is None or not record.keeps_open:
+            # It ended with no word from its body, which may have been cleaning up.
+            last = next((e for e in reversed(self.order) if e.asked.kind == "task"), None)
+            self._cleaned_up |= bool(last and last.asked.cleans_up) or (
+                not record.keeps_open and self._began_after(first)
+            )
+
+    def _choice(self, record: records.Choice) -> None:
+        self.choice = record
+
+    def _keep_signals(self, keeps: Any) -> None:
+        self.signals = {name: deque(filter(keeps, unread)) for name, unread in self.signals.items()}
+
+    def _forget_from(self, position: int) -> None:
+        self._make_optional(position)
+        del self.order[position:]
+        self.markers = {name: entry for name, entry in self.markers.items() if entry.position < position}
+        kinds = Counter(entry.asked.kind for entry in self.order)
+        self.tasks, self.emitted = kinds["task"] + kinds["detached"], 0
+        self.undos = sum(entry.undo is not None for entry in self.order)
+
+    def _resumed(self, record: records.Resumed) -> None:
+        self.ended, self.choice, self._failure, self._cleaned_up = None, None, None, False
+        if record.rewind_to is not None:
+            self._forget_from(record.rewind_to)
+            self._keep_signals(lambda signal: signal.position > self.signals_before_end)
 
 
 _APPLY: dict[type, Any] = {
-    Done: Journal._done,
-    Asked: Journal._asked,
-    Started: Journal._started,
-    Attached: Journal._attached,
-    Signal: Journal._signal,
-    Cancel: Journal._cancel,
-    Repeat: Journal._repeat,
-    Ended: Journal._ended,
+    records.Started: Journal._started,
+    records.Asked: Journal._asked,
+    records.OldAsked: Journal._old_asked,
+    records.Attached: Journal._attached,
+    records.Done: Journal._done,
+    records.Unreadable: Journal._unreadable,
+    records.Signal: Journal._signal,
+    records.SetAside: Journal._set_aside,
+    records.Emitted: Journal._emitted,
+    records.Undo: Journal._undo,
+    records.Stop: Journal._stop,
+    records.OldCancel: Journal._old_cancel,
+    records.Interrupted: Journal._interrupted,
+    records.Dropped: Journal._dropped,
+    records.Repeat: Journal._repeat,
+    records.Failing: Journal._failing,
+    records.Undone: Journal._undone,
+    records.Ended: Journal._ended,
+    records.Choice: Journal._choice,
+    records.Resumed: Journal._resumed,
 }
 
 

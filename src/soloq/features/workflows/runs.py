@@ -1,18 +1,20 @@
-"""Signal a workflow's run, and read its journal and its watches."""
+"""Signal, cancel, resume and rewind a run, and read its journal and its watches."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
-from zlib import crc32
+from uuid import UUID
 
 import msgspec
 
-from soloq.errors import PayloadError, TaskNotFoundError, TaskStateError
-from soloq.features.workflows.journal import Journal
-from soloq.info import TaskInfo
-from soloq.model import encoding, validation
+from soloq.errors import DuplicateTaskError, PayloadError, TaskNotFoundError, TaskStateError, UsageError
+from soloq.features.workflows.journal import Entry, Journal
+from soloq.features.workflows.records import Choice, Header, pack
+from soloq.features.workflows.values import encode_signal, signal_crc
+from soloq.info import TaskInfo, TaskState
+from soloq.model import validation
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
 from soloq.store.operations import tasks
@@ -23,10 +25,9 @@ from soloq.store.store import Store
 
 READ_RUNS = Script("workflows/read_runs", writes=False)
 _SIGNAL = Script("workflows/signal", replicated=True)
+_RUN_QUEUE = Script("workflows/run_queue", replicated=True)
 _DROP = Script("workflows/step_queue")
 _CHUNKS_AT_ONCE = 100
-# A run's own limit is its workers' max_payload.
-_LIMIT_BEFORE_START = 16 * 2**20
 
 
 class Watch(NamedTuple):
@@ -47,70 +48,133 @@ def _no_run(queue: str, id: str) -> TaskNotFoundError:
     )
 
 
-def signal_crc(name: str) -> int:
-    """Never 0, which stands for a sleep."""
-    return crc32(name.encode()) or 1
-
-
 def signal(
-    store: Store, queue: str, id: str, name: str, value: Any, version: str | None = None
-) -> Operation[None]:
-    name = validation.visible_name("a signal's name", name)
-    data = encoding.encode_finite(value, encoding.encode_in_order)
-    request = {"id": id, "name": name, "crc": signal_crc(name), "limit": _LIMIT_BEFORE_START}
+    store: Store,
+    queue: str,
+    id: str,
+    name: str,
+    value: Any,
+    version: str | None = None,
+    *,
+    signal_id: object = None,
+) -> Operation[bool]:
+    """Returns False if the run has had a signal with this id."""
+    name, data = validation.visible_name("a signal's name", name), encode_signal(value)
+    request = {"id": id, "name": name, "crc": signal_crc(name)}
     if version is not None:
         request["version"] = version
-    state, stored = yield from store.call(_SIGNAL, store.queue_key(queue), request, [data])
+    if signal_id is not None:
+        text_id = str(signal_id) if type(signal_id) in (int, UUID) else signal_id
+        request["signal_id"] = validation.name("a signal's id", text_id)
+    state, answer = yield from store.call(_SIGNAL, store.queue_key(queue), request, [data])
     if state is None:
         raise _no_run(queue, id)
-    if state in (b"archived", b"completed"):
+    if answer == b"ended":
         remedy = " Run it again first." if state == b"archived" else ""
         raise TaskStateError(
             f"run {id!r} has ended and is {text(state)}, so it cannot get signal {name!r}.{remedy}"
         )
-    if stored < 0:
+    if answer == b"moved":
         raise TaskStateError(
             f"run {id!r} has had another signal, or has moved on, since it was shown. "
             f"Signal {name!r} was not sent."
         )
-    if not stored:
+    if answer == b"full":
         raise PayloadError(
             f"signal {name!r} has {len(data):,} bytes, which would take the journal of run {id!r} past its "
             "limit. Store the data elsewhere and send its id, or raise max_payload=."
         )
+    return bool(answer == b"stored")
 
 
-def cancel(store: Store, queue: str, id: str, *, force: bool) -> Operation[None]:
-    state, cancelled = yield from tasks.cancel(store, queue, id, never_final=True)
+def cancel(store: Store, queue: str, id: str, *, force: bool = False) -> Operation[None]:
+    state, cancelled = yield from tasks.cancel(store, queue, id, force=force)
     if state is None:
         raise _no_run(queue, id)
     if not cancelled:
         raise TaskStateError(f"run {id!r} is {state}, so it cannot be cancelled")
-    if force:
-        yield from tasks.cancel(store, queue, id)
 
 
-def read_chunks(store: Store, queue: str, id: str, journal: Journal) -> Operation[None]:
-    """Read the journal's older records too. They never change, so they fit whenever its header was read."""
-    key, names = store.queue_key(queue, f"t:{id}"), [f"journal:{n}" for n in range(1, journal.chunks + 1)]
-    pages = yield from store.scatter(
-        [("HMGET", key, *names[at : at + _CHUNKS_AT_ONCE]) for at in range(0, len(names), _CHUNKS_AT_ONCE)]
-    )
-    chunks = [chunk for page in pages for chunk in page]
+def preview(journal: Journal, rewind_to: int | None = None) -> list[Entry]:
+    """The steps that have begun, and that would run again if the run were resumed, or rewound to a step."""
+    if rewind_to is not None:
+        entry = journal.numbered[rewind_to] if 0 <= rewind_to < len(journal.numbered) else None
+        if entry is None or entry not in journal.order[entry.position : entry.position + 1]:
+            raise UsageError(f"the run has no step {rewind_to}. Give a number that its timeline shows.")
+    if journal.failing:
+        return [undo for each in journal.order if (undo := each.undo_entry) and not each.is_undone]
+    position = journal.rewind_position(rewind_to)
+    if position is None:
+        position = 0 if journal.ended and journal.ended.outcome == "succeeded" else len(journal.order)
+    shown = (entry for entry in journal.order if entry.asked.kind in ("task", "detached", "sleep", "signal"))
+    return [entry for entry in shown if entry.began and (entry.position >= position or entry.repeats)]
+
+
+def run_again(store: Store, queue: str, id: str, *, rewind_to: int | None = None) -> Operation[None]:
+    """Resume an archived run where it failed, or rewind a run that has ended to a step."""
+    info, journal = yield from read_run(store, queue, id)
+    cannot = f"run {id!r} cannot be {'resumed' if rewind_to is None else 'rewound'}"
+    if info.state is not TaskState.ARCHIVED and (info.state is not TaskState.COMPLETED or rewind_to is None):
+        raise TaskStateError(f"{cannot}: it is {info.state}")
+    if journal.failing and rewind_to is not None:
+        raise TaskStateError(
+            f"{cannot}: its undoing is not finished. Run it again first, which only finishes that."
+        )
+    preview(journal, rewind_to)
+    request = {"action": "run_again", "id": info.id, "token": journal.token, "next": len(journal.numbered)}
+    refusal = yield from store.call(_RUN_QUEUE, store.queue_key(queue), request, [pack([Choice(rewind_to)])])
+    if refusal and refusal[0] == b"expired":
+        raise TaskStateError(f"{cannot}: its deadline has passed. Enqueue a new run.")
+    if refusal and refusal[0] == b"moved":
+        raise TaskStateError(f"{cannot}: it has changed meanwhile. Look at it again.")
+    if refusal:
+        holder, state = text(refusal[1]), refusal[2] and text(refusal[2])
+        message = f"{cannot}: its uniqueness key belongs to task {holder!r}. Wait, or cancel or free the key."
+        raise DuplicateTaskError(message, holder, queue, state)
+
+
+def read_chunks(store: Store, queue: str, id: str, numbers: range) -> Operation[list[bytes]]:
+    """Older parts of a journal. They change only when the run restarts."""
+    key, names, chunks = store.queue_key(queue, f"t:{id}"), [f"journal:{n}" for n in numbers], []
+    for start in range(0, len(names), _CHUNKS_AT_ONCE):
+        chunks += yield from store.command("HMGET", key, *names[start : start + _CHUNKS_AT_ONCE])
     if None in chunks:
         raise _no_run(queue, id)
-    journal.read(chunks)
+    return chunks
+
+
+def _read(store: Store, queue: str, id: str) -> Operation[tuple[int, Sequence[Any], Journal]]:
+    while True:
+        now_ms, description, stored = yield from store.call(
+            READ_RUNS, store.queue_key(queue), {"action": "run", "id": id}
+        )
+        header, journal, chunks = Header.of(stored), Journal(), None
+        if header.chunks:
+            its_id = text(description[0])
+            with suppress(TaskNotFoundError):
+                chunks = yield from read_chunks(store, queue, its_id, range(1, header.chunks + 1))
+            token = yield from store.command("HGET", store.queue_key(queue, f"t:{its_id}"), "run")
+            if text(token or b"") != header.token:
+                continue
+            if chunks is None:
+                raise _no_run(queue, id)
+        journal.apply_all(journal.load(header, chunks or ()))
+        return now_ms, description, journal
 
 
 def read_run(store: Store, queue: str, id: str) -> Operation[tuple[TaskInfo, Journal]]:
-    now_ms, description, stored = yield from store.call(
-        READ_RUNS, store.queue_key(queue), {"action": "run", "id": id}
-    )
+    now_ms, description, journal = yield from _read(store, queue, id)
     if (info := read_info(store, queue, now_ms, description)) is None:
         raise _no_run(queue, id)
-    journal = Journal(stored)
-    yield from read_chunks(store, queue, info.id, journal)
     return info, journal
+
+
+def read_stored(store: Store, queue: str, id: str) -> Operation[tuple[int, bytes, Journal]]:
+    """The store's time, the run's message and its journal."""
+    now_ms, description, journal = yield from _read(store, queue, id)
+    if not description[3]:
+        raise _no_run(queue, id)
+    return now_ms, description[3], journal
 
 
 def watches_of(

@@ -13,9 +13,9 @@ from soloq.app.routes import Route
 from soloq.errors import StoreError
 from soloq.features.workflows import jobs as run_jobs
 from soloq.features.workflows import step_delivery
+from soloq.features.workflows.bodies import Bodies, silence_replayed_logs
 from soloq.features.workflows.cycles import break_cycles
 from soloq.features.workflows.driver import Driver
-from soloq.features.workflows.replay import silence_replayed_logs
 from soloq.store.operations.polling import poll_queues
 from soloq.worker.background import Background, wait_for_event
 from soloq.worker.service import Service, ServiceContext
@@ -43,13 +43,15 @@ class WorkflowService(Service):
         self._background = Background(context.on_crash)
         self._carriers: dict[tuple[str, str], _Carrier] = {}
         self._in_use: dict[str, set[str]] = {}
+        self._bodies = Bodies(in_test_kit=context.in_test_kit)
         self._tick = asyncio.Event()
         self._is_running = False
 
     def adapt(self, route: Route) -> Route:
         if route.workflow is None:
             return route
-        return replace(route, call=Driver(self.context.app.client, route.call, route.workflow.retries).wake)
+        driver = Driver(self.context.app.client, self._bodies, route.call, route.workflow.retries)
+        return replace(route, call=driver.wake)
 
     async def start(self) -> None:
         if self.context.app.has_workflows:
@@ -74,6 +76,7 @@ class WorkflowService(Service):
                 task.cancel()
 
     async def close(self) -> None:
+        self._bodies.close()
         await self._background.cancel()
 
     def on_clock_moved(self) -> None:
@@ -168,7 +171,7 @@ class WorkflowService(Service):
             if not jobs:
                 return bool(done), others
             for job in jobs.values():
-                if job.kind == "release":
+                if job.kind != "cycle":
                     await store.arun(run_jobs.release(store, queue, job))
                 else:
                     await store.arun(break_cycles(store, queue, job.subject))

@@ -1,7 +1,6 @@
 -- Archives a waiting task as cancelled, or tells a running one to stop.
--- request: {id, go_channel, never_final, carried}.
--- Returns {the state that it was in or false, whether it is or will be cancelled}. Unless `carried`, a run with steps
--- in other queues is left as it is, and those queues follow in the reply: see workflows/step_delivery.py.
+-- request: {id, go_channel, force (end a workflow's run with no clean-up)}.
+-- Returns {the state that it was in or false, whether it is or will be cancelled}.
 
 local exit = require('lifecycle/exit')
 local place = require('lifecycle/place')
@@ -13,9 +12,7 @@ ignore_maxmemory()
 return receipt.once(function()
   local task = tasks.find(request.id)
   if not task or not tasks.LIVE[task.state] then return { task and task.state or false, 0 } end
-  local step_queues = task.run and not request.carried and call('HGET', TASK .. task.id, 'step_queues')
-  if step_queues then return { task.state, 0, unpack((cmsgpack.unpack(step_queues))) } end
-  if task.run and require('workflows/hooks').cancel(task, request.never_final) then return { task.state, 1 } end
+  if task.run and require('workflows/hooks').before_action(task, 'cancel') then return { task.state, 1 } end
   if task.state == 'active' then
     stop.ask(task.id, request.go_channel)
     return { task.state, 1 }

@@ -176,14 +176,6 @@ class Attempt(TaskContext):
         return self.run is None or self.run.may_retry
 
     @property
-    def planned(self) -> AttemptOutcome | None:
-        return self.run and self.run.outcome
-
-    @property
-    def run_update(self) -> tuple[Any, ...] | None:
-        return self.run and self.run.update
-
-    @property
     def deadline(self) -> datetime:
         return datetime.fromtimestamp(
             max(0, self.claim.store_time + self.ends_at - self.claim.local_time), UTC
@@ -335,7 +327,11 @@ def attempts_of(
             elif attempt.raw_id in limited:
                 attempt.token, attempt.has_permit = token, True
     for attempt, journal in zip(attempts, exchanged.journals or (), strict=False):
-        attempt.run = RunAttempt(journal) if journal else None
+        if journal:
+            attempt.run = RunAttempt(journal)
+            if attempt.message.deadline:
+                # A run raises its deadline in its body, and its clean-up is not bound by it.
+                attempt.ends_at = claim.local_time + (messages.timeout_of(attempt.message) or DEFAULT_TIMEOUT)
     for attempt, since in zip(attempts, exchanged.pending_since, strict=False):
         if since and since.isdigit():
             attempt.waited = max(0, claim.store_time - int(since) / 1e9)

@@ -2,32 +2,35 @@
 -- The field `sole` of a task has the token of the run that created it, until another request meets it.
 
 local admit = require('lifecycle/admit')
-local message = require('runtime/message')
 local pins = require('workflows/pins')
-local place = require('lifecycle/place')
 local tasks = require('lifecycle/tasks')
 local watches = require('workflows/watches')
 
+local FORGOTTEN = "the record of its child run is gone, so resuming would repeat that run's finished steps"
+local RESUME = cmsgpack.pack({ 'choice' })
+
 -- A step that is repeated runs its archived task again, so that a child workflow too keeps its successes.
--- One that failed has served its delay already.
+-- One that failed has served its delay already. If a child needs a choice, its parent has been given one.
 local function run_again(task, new_task)
   local archive = require('lifecycle/archive')
-  local delay = new_task.delay and archive.was_cancelled(task.id, archive.time_of(task.id)) and new_task.delay
-  if admit.again(task, new_task.at or (delay and now + delay)) then return false end
-  place.unlist(task.id, task.state)
-  local hash = TASK .. task.id
-  call('HSET', hash, 'msg', call('HGET', hash, 'msg') .. message.number_field(message.RETRIED, 0))
-  return true
+  local delay = new_task.delay and not task.run and archive.was_cancelled(task.id, archive.time_of(task.id))
+  local choice = call('HEXISTS', TASK .. task.id, 'needs_choice') == 1 and RESUME
+  return not require('workflows/endings').run_again(task, new_task.at or (delay and now + new_task.delay), choice)
 end
 
 -- Returns the task's id and how the step came by it, and the time that its key still cools, if it does.
 local function find_task(new_task, msg)
-  -- A task that has the step's own id was made by an attempt that a failover has since undone.
   local own = not new_task.chosen and tasks.find(new_task.id)
-  if own then return own.id, 'created' end
+  -- On a first try, an attempt that a failover has since undone made it.
+  if own and not new_task.repeats then return own.id, 'created' end
   local earlier = new_task.repeats and tasks.find(new_task.repeats)
-  if earlier and earlier.state ~= 'archived' then return earlier.id, 'joined' end
-  if earlier and not earlier.watched and run_again(earlier, new_task) then return earlier.id, 'created' end
+  if new_task.resumes and not earlier then return new_task.repeats, 'forgotten' end
+  earlier = earlier or own
+  if earlier and (earlier.state ~= 'archived' or earlier.watched) then
+    if earlier.watched then call('HDEL', TASK .. earlier.id, 'sole') end
+    return earlier.id, earlier.id == new_task.id and not (earlier.watched or new_task.chosen) and 'created' or 'joined'
+  end
+  if earlier and run_again(earlier, new_task) then return earlier.id, 'created' end
   local met = admit.task(new_task, msg)
   if not met then return new_task.id, 'created' end
   local outcome, id, state, frees_in = unpack(met)
@@ -48,30 +51,36 @@ local function leads_to_run(task, run_id)
   return holder.run or holder.id == run_id
 end
 
--- Makes sure that a live task's end is heard, whoever runs it.
+-- Registers a watcher, so that the run is notified when the task ends, whoever runs it.
 local function watch(task, name, watcher, how, own_tags)
   if not task.watched and how ~= 'fresh' then pins.add(task.id) end
   watches.link(task, watcher)
-  -- An old client can replace the message, and the pin with it.
-  if how ~= 'fresh' or task.name then require('lifecycle/fast_path').disable(task.id) end
-  -- A server that is running it has read the message already, so Go or soloq 0.1.0 may leave no trace of it.
+  if how ~= 'fresh' then require('lifecycle/fast_path').disable(task.id) end
+  -- A server that is running it has read the message already, so a Go server may leave no trace of it.
   how = (how == 'fresh' and 'created') or (task.state == 'active' and 'unsure') or how
   watches.index(name, watcher .. cmsgpack.pack(task.id, how) .. (own_tags and cmsgpack.pack(own_tags) or ''))
 end
 
--- `new_task` is as for admit, with a pinned message, and with the `repeats` and `own_tags` of AdmitParams.
+-- `new_task` is as for admit, with a pinned message, and with the fields that AdmitParams has for steps.
 -- Returns the task's id, how the step came by it, and whether that may have closed a cycle.
 local function step(token, run_id, name, watcher, new_task, msg)
-  new_task.id, new_task.run = new_task.id or name, token
+  new_task.id, new_task.run = new_task.id or name, not new_task.detached and token or nil
   local is_new = not new_task.repeats and call('EXISTS', TASK .. new_task.id) == 0
   local id, how, cools = find_task(new_task, msg)
   local task = tasks.load(id)
-  if not task then
+  if how == 'forgotten' then
+    watches.tell(watcher, how, id, FORGOTTEN)
+    how = 'created'
+  elseif new_task.detached then
+    watches.tell(watcher, 'ok', id, '')
+  elseif not task then
     watches.tell(watcher, cools and 'cooling' or 'lost', id, 'it was deleted')
   elseif not tasks.LIVE[task.state] then
     local status, data = watches.outcome_of(task)
-    watches.tell(watcher, status, id, data)
+    watches.tell(watcher, status, id, data, task.failures)
   else
+    -- Unless it succeeds after all, the step then starts a task of its own.
+    if how == 'joined' and watches.is_stopping(task) then how = 'after' end
     if how == 'created' then call('HSET', TASK .. id, 'sole', token) end
     watch(task, name, watcher, is_new and how == 'created' and 'fresh' or how, new_task.own_tags)
     return id, how, (how ~= 'created' or task.parked) and leads_to_run(task, run_id)
@@ -79,4 +88,4 @@ local function step(token, run_id, name, watcher, new_task, msg)
   return id, how, false
 end
 
-return { step = step, watch = watch }
+return { step = step }

@@ -1,4 +1,4 @@
--- Finds the watched tasks that ended with no word to their watchers: under a Go server, Go's tools or soloq 0.1.0.
+-- Finds the watched tasks that a Go server or Go's tools ended without notifying their runs.
 
 local budget = require('inspect/budget')
 local release = require('workflows/release')
@@ -56,24 +56,15 @@ end
 -- Returns whether the watch needed anything.
 local function check(watch)
   local task = tasks.find(watch.id)
-  if task and not watches.is_linked(task, watch.watcher) then
-    if task.id == watch.id then
-      task = nil
-    else
-      -- soloq 0.1.0 merged it into another, and left its watchers behind.
-      call('SREM', watches.set_of(watch.id), watch.watcher)
-      require('workflows/attach').watch(task, watch.name, watch.watcher, 'unsure', watch.own_tags)
-      task = tasks.load(task.id)
-    end
-  end
+  if task and not watches.is_linked(task, watch.watcher) then task = nil end
   if not task then
     call('SREM', watches.set_of(watch.id), watch.watcher)
     watches.tell(watch.watcher, watch.how == 'unsure' and 'again' or 'lost', watch.id, 'it was revoked or deleted')
   elseif not tasks.LIVE[task.state] then
     finish(task)
   else
-    -- Go writes back the message that it read before the pin, and an old client can replace it.
-    if task.state ~= 'active' and (watch.how == 'unsure' or task.name) then
+    -- Go writes back the message that it read before the pin.
+    if task.state ~= 'active' and watch.how == 'unsure' then
       budget.spend_on_bytes(call('HSTRLEN', TASK .. task.id, 'msg'))
       require('workflows/pins').add(task.id)
     end

@@ -10,27 +10,38 @@ function hooks.leave(task, outcome, details, state)
     retention = require('workflows/watches').leave(task, outcome, details, state)
   end
   local is_kept = state == 'archived' or (state and retention)
-  if task.run then require('workflows/run').ended(task, outcome, is_kept and state) end
+  if task.run then require('workflows/endings').ended(task, outcome, is_kept and state) end
   return retention
-end
-
--- Returns true if the run will clean up and end itself.
-function hooks.cancel(task, never_final)
-  return require('workflows/run').cancel(task, never_final)
 end
 
 -- For outcomes.apply(), with a run or a step. Returns the kind of outcome to apply. If it has dealt with the outcome
 -- itself, it returns nothing, and then whether it archived the task.
 function hooks.settle(task, outcome, kind)
-  if kind == 'suspend' then return nil, require('workflows/run').suspend(task, unpack(outcome.run)) end
-  if outcome.run and outcome.kind ~= 'suspend' then require('workflows/run').note(task, unpack(outcome.run)) end
+  local blob, update = unpack(outcome.run or {})
+  if update and update.continues then
+    require('workflows/run').continue(task, blob, update)
+    return kind
+  end
+  if kind == 'suspend' then return nil, require('workflows/run').suspend(task, blob, update) end
+  -- A step that waits again shows no other trace of this attempt, and its undo depends on that.
+  if task.watched and (kind == 'retry' or kind == 'snooze' or kind == 'requeue') then
+    call('HSET', TASK .. task.id, 'began', '1')
+  end
+  -- A forced cancel has overruled the wait.
+  if outcome.kind == 'suspend' then update = nil end
+  if update or task.run then return require('workflows/endings').settle(task, outcome, kind, blob, update) end
   return kind
 end
 
--- For an operator's action on a run. Returns nothing to leave the action to the caller, true if the run will
--- clean up and end itself, or the reason why the action is refused.
+-- For an operator's action on a run. Returns nothing to leave the action to the caller, true if it is done or the
+-- run will clean up and end itself, or the reason why the action is refused.
 function hooks.before_action(task, action)
-  if action == 'cancel' then return require('workflows/run').cancel(task, request.token ~= nil) or nil end
+  return require('workflows/endings').before_action(task, action, request.force)
+end
+
+-- For admit, with a task that has `using(signal=)`.
+function hooks.start_or_signal(new_task, msg)
+  return require('workflows/signals').start_or_signal(new_task, msg)
 end
 
 -- How many runs the archive has.
@@ -43,16 +54,6 @@ function hooks.is_run(id)
   if call('HEXISTS', TASK .. id, 'run') == 0 then return false end
   local message = require('runtime/message')
   return true, message.read_number(call('HGET', TASK .. id, 'msg') or '', message.RETENTION)
-end
-
--- The attempt ended in a wait.
-function hooks.suspend(task, ...)
-  require('workflows/run').suspend(task, ...)
-end
-
--- The attempt ended in any other way, and has records for the journal.
-function hooks.save_progress(task, ...)
-  require('workflows/run').note(task, ...)
 end
 
 -- A step's message was replaced, and must be pinned again.

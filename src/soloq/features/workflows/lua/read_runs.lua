@@ -13,22 +13,6 @@ function actions.run()
   return { math.floor(now), (require('lifecycle/describe').task(id)), call('HGET', TASK .. id, 'journal') }
 end
 
--- Returns {now, how many are in the list, then a description for each run of the page}, newest first.
-function actions.list()
-  local list = Q .. 'runs:' .. request.list
-  local reply = { math.floor(now), call('ZCARD', list), 0 }
-  local size = 0
-  for _, id in ipairs(call('ZREVRANGE', list, request.start, request.start + request.size - 1)) do
-    if size > 2 ^ 22 then break end
-    reply[3] = reply[3] + 1
-    if call('HEXISTS', TASK .. id, 'run') == 1 then
-      size = size + call('HSTRLEN', TASK .. id, 'msg') + call('HSTRLEN', TASK .. id, 'result')
-      append(reply, (require('lifecycle/describe').task(id)))
-    end
-  end
-  return reply
-end
-
 local function add_watchers(reply, id, is_in_line)
   local watched = call('HGET', TASK .. id, 'watched')
   local watchers = watched == watches.MANY and call('SRANDMEMBER', watches.set_of(id), request.most - #reply + 1)

@@ -1,4 +1,7 @@
--- Ends watches whose run no longer waits, and cancels the tasks that only that run wanted.
+-- Stops the steps that a run no longer wants.
+--   'stop' cancels each task that only this run wants, and the run hears of its end as usual. A task that others
+--   want too goes on, and the run is told at once.
+--   'release' is for a run that is gone. It cancels the same tasks, and ends the watches.
 
 local budget = require('inspect/budget')
 local pins = require('workflows/pins')
@@ -6,7 +9,7 @@ local tasks = require('lifecycle/tasks')
 local watches = require('workflows/watches')
 
 local function cancel(task)
-  if task.run and require('workflows/run').cancel(task, true) then return end
+  if task.run and require('workflows/endings').cancel(task, 'cancel') then return end
   if task.state == 'active' then
     return require('lifecycle/stop').ask(task.id, require('workflows/jobs').PREFIX .. 'cancel')
   end
@@ -29,7 +32,7 @@ local function unpin(task)
 end
 
 -- `watch` is from watches.read().
-local function one(watch, cancels)
+local function release(watch)
   budget.spend(1)
   watches.unindex(watch.name)
   local task = tasks.find(watch.id)
@@ -41,20 +44,38 @@ local function one(watch, cancels)
   local is_sole = call('HGET', TASK .. task.id, 'sole') == watch.token
   call('HDEL', TASK .. task.id, 'sole')
   unpin(task)
-  if cancels and is_sole and tasks.LIVE[task.state] then cancel(task) end
+  if is_sole and tasks.LIVE[task.state] then cancel(task) end
 end
 
--- Releases the steps numbered from `first` up to `stop`, as far as one script may. Returns the next number.
-local function range(token, first, stop)
-  watches.flush()
-  for number = first, stop - 1 do
+local function stop(watch)
+  budget.spend(1)
+  local task = tasks.find(watch.id)
+  -- If another tool has ended it, collect.lua tells the run how.
+  if not task or not tasks.LIVE[task.state] or not watches.is_linked(task, watch.watcher) then return end
+  if call('HGET', TASK .. task.id, 'sole') == watch.token then return cancel(task) end
+  -- Others may have come to wait for it since an earlier stop.
+  if watch.how == 'created' and watches.is_stopping(task) then return end
+  release(watch)
+  watches.tell(watch.watcher, 'failed', task.id, 'the run stopped waiting for it, and others still do')
+end
+
+-- Does the steps numbered from `first` up to `last`, as far as one script may. Returns the next number.
+local function range(kind, token, first, last)
+  for number = first, last - 1 do
     if budget.is_spent() then return number end
     budget.spend(0.05)
+    watches.flush()
     local name = watches.name_of(token, number)
     local entry = call('HGET', watches.INDEX, name)
-    if entry then one(watches.read(name, entry), true) end
+    if entry then (kind == 'stop' and stop or release)(watches.read(name, entry)) end
   end
-  return stop
+  return last
 end
 
-return { unpin = unpin, one = one, range = range }
+-- Leaves to the workers of this queue what this script cannot do. `queue` is that of the steps, or '' for this one.
+local function start(kind, token, first, last, queue)
+  if queue == '' then first = range(kind, token, first, last) end
+  if first < last then require('workflows/jobs').add({ kind, token, first, last, queue }) end
+end
+
+return { unpin = unpin, one = release, range = range, start = start }

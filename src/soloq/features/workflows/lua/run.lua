@@ -1,5 +1,5 @@
--- What happens to a run: it asks for steps, suspends, is cancelled, and ends.
--- An update is RunUpdate in features/workflows/store.py, after the index in ARGV of its records and messages.
+-- A live run: it asks for steps, suspends and restarts. An update is RunUpdate in features/workflows/store.py,
+-- and `blob` is the index in ARGV of the first of its bytes.
 
 local journal = require('workflows/journal')
 local pending = require('lifecycle/pending')
@@ -7,42 +7,34 @@ local watches = require('workflows/watches')
 
 local STEP_QUEUES_KEPT = 7 * 86400
 local LISTS = { Q .. 'runs:live', Q .. 'runs:failed', Q .. 'runs:completed' }
-
-local function release_later(token, first, stop, queues)
-  local jobs = require('workflows/jobs')
-  for _, queue in ipairs(queues) do jobs.add({ 'release', token, first, stop, queue }) end
-end
-
--- Stops waiting for the open steps. Those of this queue are released last, as the caller may be walking a list.
-local function abandon(run)
-  if run.open > 0 then
-    local token, first, stop = run.token, run.floor, run.next
-    local queues = call('HGET', TASK .. run.id, 'step_queues')
-    if queues then release_later(token, first, stop, cmsgpack.unpack(queues)) end
-    on_commit(function()
-      first = require('workflows/release').range(token, first, stop)
-      if first < stop then release_later(token, first, stop, { '' }) end
-    end)
-  end
-  run.total, run.floor, run.open = math.max(0, run.total - run.open), run.next, 0
-end
+local HELD = Q .. 'runs:held'
+local NONE = {}
 
 local function start(run, token)
   if run.token ~= journal.NOT_STARTED then
     call('ZREM', LISTS[2], run.id)
     call('ZREM', LISTS[3], run.id)
+    call('HDEL', TASK .. run.id, 'needs_choice')
   end
   run.token, run.live = token, 1
   call('HSET', TASK .. run.id, 'run', token)
   call('ZADD', LISTS[1], int_string(now), run.id)
 end
 
+local function clear_error(id)
+  local message = require('runtime/message')
+  local fields = message.open(id)
+  fields[message.ERROR], fields[message.FAILED_AT] = '', ''
+  call('HSET', TASK .. id, 'msg', table.concat(fields))
+  call('ZREM', HELD, id)
+end
+
 -- Returns whether a cycle may have been closed.
-local function attach_steps(run, blob, numbers, terms, ahead)
+local function attach_steps(run, blob, numbers, params, ahead)
   local token, may_cycle = run.token, false
   local head = cmsgpack.pack(token, '', run.id)
   for index = 1, #numbers do
-    local number, new_task = numbers[index], terms and terms[index]
+    local number, new_task = numbers[index], params and params[index]
     local name, watcher = watches.name_of(token, number), head .. cmsgpack.pack(number)
     if not new_task then
       if ahead then
@@ -52,7 +44,7 @@ local function attach_steps(run, blob, numbers, terms, ahead)
       end
       watches.index(name, watcher)
     else
-      pending.set_ahead(ahead)
+      pending.set_ahead(ahead and not new_task.detached)
       local id, how, cycles =
         require('workflows/attach').step(token, run.id, name, watcher, new_task, ARGV[blob + index])
       pending.set_ahead(false)
@@ -72,91 +64,108 @@ local function expect_remote(run, numbers, queues)
   call('EXPIRE', Q .. 'step_queues', STEP_QUEUES_KEPT)
 end
 
--- Journals an update and starts its steps in this queue. Returns the run, and whether a cycle may have been closed.
+local function emit(run, first, count)
+  local values = {}
+  for index = 1, count do values[index] = ARGV[first + index - 1] end
+  local queue = require('streams/hooks').emit(run.id, values)
+  if queue then require('workflows/jobs').announce(queue) end
+end
+
+-- Journals an update and starts its steps in this queue. Returns whether a cycle may have been closed.
 local function apply(run, blob, update)
-  local records, _, token, limit, next, total, numbers, terms, ahead, remote, queues, restarts = unpack(update, 1, 12)
-  if restarts then abandon(run) end
-  if run.live == 0 then start(run, token) end
-  journal.add(run, ARGV[blob], records)
+  local numbers, remote = update.numbers or NONE, update.remote or NONE
+  if run.live == 0 then start(run, update.token) end
+  journal.add(run, ARGV[blob], update.records)
   if run.open == 0 then run.floor = run.next end
-  run.limit, run.next, run.total = limit, next, total
-  run.open = run.open + #numbers + (remote and #remote or 0)
-  if queues then expect_remote(run, remote or {}, queues) end
-  return #numbers > 0 and attach_steps(run, blob, numbers, terms, ahead)
+  run.limit, run.next, run.total, run.stamp = update.limit, update.next, update.total, update.stamp
+  run.open, run.phase, run.owes = run.open + #numbers + #remote, update.phase or 0, update.owes and 1 or 0
+  if update.queues then expect_remote(run, remote, update.queues) end
+  if update.recovers then clear_error(run.id) end
+  if update.events then emit(run, blob + #numbers + 1, update.events) end
+  if update.starters_read then require('workflows/signals').note_read(run, update.starters_read) end
+  if update.forgets_signal_ids then require('workflows/signals').forget_ids(run) end
+  local may_cycle = numbers[1] and attach_steps(run, blob, numbers, update.params, update.ahead)
+  for _, range in ipairs(update.stops or NONE) do
+    require('workflows/release').start('stop', run.token, unpack(range))
+  end
+  return may_cycle or update.may_cycle
 end
 
--- A cancel that came during the attempt voids what that asks for, and the next replay raises Cancelled.
+-- A cancel that came during the attempt voids what that asks for, and the next wake raises Cancelled.
 local function is_void(run, update)
-  if run.cancels == update[2] then return false end
-  -- The attempt may have attached steps in other queues after the cancel released them.
-  if update[11] then release_later(run.token, update[13], update[5], update[11]) end
-  return true
+  return run.cancels ~= update.cancels
 end
 
--- Ends an attempt whose body waits. `wait` is Wait in features/workflows/store.py.
-local function suspend(task, blob, update, wait)
-  local due, is_timed, signal, signals, may_cycle = unpack(wait)
-  local hash, run = TASK .. task.id, journal.load(task.id, true)
-  call('HDEL', hash, 'pending_since', 'owner', 'unhandled_since', 'limited_since', 'crashes')
-  if is_void(run, update) then return journal.resume(run) end
-  may_cycle = apply(run, blob, update) or may_cycle
-  local is_over = run.open == 0 and (not signal or (signal > 0 and signals ~= run.signals))
-  if is_over or due <= now then return journal.resume(run) end
-  if may_cycle and (task.name or call('HEXISTS', hash, 'watched') == 1) then
-    require('workflows/jobs').add({ 'cycle', run.token, 0, 0, run.id })
+-- Notes what the run waits for. Returns whether that has come already.
+local function set_wait(run, update, may_cycle)
+  run.spare, run.signal = update.spare or 0, update.signal or 0
+  if may_cycle then
+    local key, watched = unpack(call('HMGET', TASK .. run.id, 'key', 'watched'))
+    if key or watched then require('workflows/jobs').add({ 'cycle', run.token, 0, 0, run.id }) end
   end
-  run.signal, run.suspended = signal or 0, is_timed and journal.TIMED or journal.UNTIMED
-  journal.save(run, 'state', 'scheduled', 'suspended', int_string(due))
-  require('lifecycle/place').set_due(task.id, 'scheduled', due)
-  require('lifecycle/place').note_wait(task.id, 'workflow')
+  return run.open <= run.spare or (update.signal and (update.signals or 0) ~= run.signals) or update.due <= now
 end
 
--- For an attempt that ends in any other way, and has records but no steps.
-local function note(task, blob, update)
-  local run = journal.load(task.id, true)
+-- Gives the run a new token and journal, and perhaps new arguments. Signals that came during the attempt stay.
+local function restart(run, blob, update)
+  local size, count, has_payload = unpack(update.restart)
+  local later_count = run.records - count
+  local later = journal.clear(run, size)
+  if not later then return end
+  run.token = update.token
+  call('HSET', TASK .. run.id, 'run', run.token)
+  call('HDEL', TASK .. run.id, 'step_queues', 'failures', 'traceback')
   apply(run, blob, update)
-  task.run = run.token
-  journal.save(run)
+  journal.add(run, later, later_count)
+  if not has_payload then return end
+  local message, at = require('runtime/message'), blob + 1 + (update.events or 0)
+  local fields = message.open(run.id)
+  fields[message.PAYLOAD], fields[message.RETRIED] = message.text_field(message.PAYLOAD, ARGV[at]), ''
+  fields[#fields] = ARGV[at + 1]
+  call('HSET', TASK .. run.id, 'msg', table.concat(fields))
 end
 
--- Returns whether the run's body is left to deal with it. If not, the caller cancels it as any other task.
-local function cancel(task, never_final)
-  local run = journal.load(task.id)
-  if not run or run.live == 0 then return false end
-  if run.cancels > 0 then return never_final end
-  run.cancels = 1
-  journal.add_event(run, 'cancel', '')
-  abandon(run)
-  if task.state == 'retry' or (task.state == 'scheduled' and not task.parked) then
-    require('lifecycle/place').unlist(task.id, task.state)
-    journal.resume(run)
+-- Ends an attempt whose body waits or restarts.
+local function suspend(task, blob, update)
+  local run = journal.load(task.id, true)
+  call('HDEL', TASK .. task.id, 'pending_since', 'owner', 'unhandled_since', 'limited_since', 'crashes')
+  if is_void(run, update) then return journal.resume(run) end
+  if update.restart then
+    restart(run, blob, update)
+    return journal.resume(run)
   end
-  return true
+  local is_over = set_wait(run, update, apply(run, blob, update))
+  if update.deadline then require('workflows/endings').stop(run, 'deadline', update.deadline) end
+  if is_over or update.deadline then return journal.resume(run) end
+  local place = require('lifecycle/place')
+  run.suspended = update.due % 1000 ~= 0 and journal.TIMED or journal.UNTIMED
+  journal.save(run, 'state', 'scheduled', 'suspended', int_string(update.due))
+  place.set_due(task.id, 'scheduled', update.due)
+  place.note_wait(task.id, 'workflow')
 end
 
--- For exit.leave(). `state` is the one that keeps the run's record, or false.
-local function ended(task, outcome, state)
-  local id, run = task.id, journal.load(task.id)
-  if not run then return end
-  abandon(run)
-  for index = 1, run.live == 1 and 1 or #LISTS do call('ZREM', LISTS[index], id) end
-  if state then
-    journal.add_event(run, 'ended', outcome)
-    run.live, run.cancels, run.suspended = 0, 0, journal.AWAKE
-    journal.save(run)
-    call('ZADD', LISTS[state == 'archived' and 2 or 3], int_string(now), id)
-  else
-    journal.forget(run)
-    if run.chunks > 0 then call('UNLINK', TASK .. id) end
-  end
+-- For a step whose worker has already resumed the run's body with its result. The update has the step's outcome, and
+-- counts only if the run is as that worker left it. Without `due`, the rest is left to the run's next attempt.
+local function continue(step, blob, update)
+  local id, number, stamp, payload = unpack(update.continues)
+  local run = step.watched == cmsgpack.pack(update.token, '', id, number) and journal.load(id)
+  if not run or run.stamp ~= stamp or run.suspended == journal.AWAKE or run.wakes then return end
+  local state, msg = unpack(call('HMGET', TASK .. id, 'state', 'msg'))
+  if state ~= 'scheduled' or not string.find(msg, ARGV[blob + payload], 1, true) then return end
+  watches.unindex(step.id)
+  step.watched, run.open = nil, run.open - 1
+  local may_cycle = apply(run, blob, update)
+  run.wakes = not update.due or set_wait(run, update, may_cycle)
+  -- Now, so that this exchange can claim it.
+  if run.wakes then journal.write(run) end
 end
 
 return {
   LISTS = LISTS,
+  HELD = HELD,
+  clear_error = clear_error,
   apply = apply,
   is_void = is_void,
   suspend = suspend,
-  note = note,
-  cancel = cancel,
-  ended = ended,
+  continue = continue,
 }

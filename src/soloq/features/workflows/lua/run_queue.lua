@@ -22,16 +22,30 @@ function actions.record()
   end)
 end
 
--- Journals the outcomes ARGV[2...] from another queue's outbox.
+-- Journals the outcomes ARGV[2...] of steps in another queue.
 function actions.deliver()
   for index = 2, #ARGV do
-    local run_id, token, number, status, id, data = cmsgpack.unpack(ARGV[index])
+    local run_id, token, number, status, id, data, failures, at = cmsgpack.unpack(ARGV[index])
     local run = journal.waiting(run_id, token, number)
     if run and call('HDEL', TASK .. run_id, 'open:' .. number) == 1 then
-      journal.add_outcome(run, number, status, id, data)
+      journal.add_outcome(run, number, status, id, data, failures, at)
     end
   end
   return 0
+end
+
+-- Runs a run again with an operator's choice, the record ARGV[2]. Returns nothing, or why not.
+function actions.run_again()
+  return receipt.once(function()
+    local tasks, message = require('lifecycle/tasks'), require('runtime/message')
+    local task = tasks.load(request.id)
+    local run = task and not tasks.LIVE[task.state] and journal.load(task.id)
+    if not run or run.token ~= request.token or run.next ~= request.next then return { 'moved' } end
+    local deadline = message.read_number(call('HGET', TASK .. task.id, 'msg'), message.DEADLINE)
+    local is_undoing = run.phase == constants.UNDOING
+    if deadline > 0 and deadline <= now_s and not is_undoing then return { 'expired' } end
+    return require('workflows/endings').run_again(task, nil, not is_undoing and ARGV[2]) or {}
+  end)
 end
 
 -- Other tools delete and move runs with no look at the lists of runs.
@@ -45,6 +59,7 @@ local function tidy_lists()
       local its_state, token = unpack(call('HMGET', TASK .. id, 'state', 'run'))
       local belongs = token and (its_state == 'archived' and 2 or its_state == 'completed' and 3 or 1)
       if belongs ~= index then
+        call('ZREM', require('workflows/run').HELD, id)
         call('ZREM', list, id)
         if belongs then call('ZADD', lists[belongs], int_string(now), id) end
       end

@@ -4,7 +4,7 @@
 -- field `watched` has its one watcher, or '*' if they are in the set `watchers:ID`. The hash `watches` has each
 -- watcher under its name, TOKEN-NUMBER, and then the task's id and how it was attached, unless the step created it
 -- under that name, and any tags of the step's own. So a watch outlasts a task that another tool deletes.
--- An outcome for a run of another queue waits under the same name in the hash `outbox:QUEUE`.
+-- An outcome for a run of another queue waits under the same name in the hash undelivered(QUEUE).
 
 local journal = require('workflows/journal')
 
@@ -16,6 +16,11 @@ local function flush()
   if added then call('HSET', INDEX, unpack(added)) end
   if removed then call('HDEL', INDEX, unpack(removed)) end
   added, removed = nil, nil
+end
+
+-- The key has its name from format 1. It has nothing to do with the outbox of SQL rows.
+local function undelivered(run_queue)
+  return Q .. 'outbox:' .. run_queue
 end
 
 local function name_of(token, number)
@@ -80,38 +85,45 @@ local function unlink(task, watcher)
   return true
 end
 
--- Gives one watcher its step's outcome, which ends the watch.
-local function tell(watcher, status, id, data)
+-- Whether a live task has been cancelled, or is a run that is being undone.
+local function is_stopping(task)
+  local run = task.run and journal.load(task.id)
+  return task.cancel or (run and (run.cancels > 0 or run.phase == constants.UNDOING))
+end
+
+-- Gives one watcher its step's outcome, which ends the watch. `failures` are the task's failed attempts.
+local function tell(watcher, status, id, data, failures)
   local token, queue, run_id, number = cmsgpack.unpack(watcher)
   local name = name_of(token, number)
   if id == name then id = '' end
   unindex(name)
   if queue == '' then
     local run = journal.waiting(run_id, token, number)
-    if run then journal.add_outcome(run, number, status, id, data) end
+    if run then journal.add_outcome(run, number, status, id, data, failures) end
     return
   end
-  call('HSET', Q .. 'outbox:' .. queue, name, cmsgpack.pack(run_id, token, number, status, id, data))
+  local outcome = cmsgpack.pack(run_id, token, number, status, id, data, failures or false, journal.AT)
+  call('HSET', undelivered(queue), name, outcome)
   announced = announced or {}
   if not announced[queue] then require('workflows/jobs').announce(queue) end
   announced[queue] = true
 end
 
 -- Returns whether any are left in the set.
-local function tell_some(set, status, id, data)
+local function tell_some(set, status, id, data, failures)
   local cost = 1 + #data / 4096
   if tells_left <= 0 then return true end
   for _, watcher in ipairs(call('SPOP', set, math.ceil(tells_left / cost))) do
     tells_left = tells_left - cost
-    tell(watcher, status, id, data)
+    tell(watcher, status, id, data, failures)
   end
   return call('EXISTS', set) == 1
 end
 
 -- Watchers that are too many for one script wait in the list `untold`, with their outcome.
-local function tell_many(id, status, data)
+local function tell_many(id, status, data, failures)
   local set = set_of(id)
-  if not tell_some(set, status, id, data) or call('EXISTS', set) == 0 then return end
+  if not tell_some(set, status, id, data, failures) or call('EXISTS', set) == 0 then return end
   local rest = 'untold:' .. int_string(now_us) .. ':' .. id
   call('RENAME', set, Q .. rest)
   call('RPUSH', Q .. 'untold', cmsgpack.pack(rest, status, id, data))
@@ -135,8 +147,19 @@ local function failure_of(id, outcome)
   text = text ~= '' and text
   -- A Go server replaces the error, and knows nothing of the traceback.
   local is_current = text and traceback and traceback_of and string.sub(text, 1, #traceback_of) == traceback_of
-  if not text or outcome == 'archived' then text = 'it was archived' .. (text and ' after: ' .. text or '') end
+  if not text or outcome == 'archived' or (outcome == 'cancelled' and text ~= 'soloq: task cancelled') then
+    text = 'it was ' .. (outcome == 'cancelled' and outcome or 'archived') .. (text and ' after: ' .. text or '')
+  end
   return text .. '\0' .. (is_current and traceback or '')
+end
+
+-- Whether a task that leaves while it waits has had no attempt. Go leaves no `pending_since` when it puts one back.
+local function never_began(task)
+  if task.run or (task.state ~= 'pending' and task.state ~= 'scheduled') then return false end
+  local began, since, msg = unpack(call('HMGET', TASK .. task.id, 'began', 'pending_since', 'msg'))
+  local message = require('runtime/message')
+  return not (began or task.failures) and (since or task.state == 'scheduled')
+    and message.read_number(msg or '', message.RETRIED) == 0
 end
 
 local LOST = { lost = 'its message was lost', aggregated = 'it was aggregated with its group' }
@@ -148,9 +171,11 @@ local function outcome_of(task, outcome, details)
   if outcome == 'succeeded' or task.state == 'completed' then
     return 'ok', details and details.result and ARGV[details.result] or call('HGET', TASK .. task.id, 'result') or ''
   elseif task.state == 'archived' or outcome == 'failed' or outcome == 'cancelled' or outcome == 'archived' then
-    return 'failed', failure_of(task.id, outcome)
+    local status = never_began(task) and 'unstarted' or 'failed'
+    if task.run then status = call('HEXISTS', TASK .. task.id, 'needs_choice') == 1 and 'cleaned_up' or 'run_failed' end
+    return status, failure_of(task.id, outcome)
   end
-  return 'lost', LOST[outcome] or 'it was ' .. outcome
+  return never_began(task) and 'deleted' or 'lost', LOST[outcome] or 'it was ' .. outcome
 end
 
 -- Entries of `watches` still name the old task, and its alias leads on.
@@ -166,7 +191,8 @@ end
 local function ended(task, outcome, details)
   if outcome == 'absorbed' then return hand_over(task, details.successor) end
   local status, data = outcome_of(task, outcome, details)
-  if task.watched == MANY then tell_many(task.id, status, data) else tell(task.watched, status, task.id, data) end
+  if task.watched == MANY then return tell_many(task.id, status, data, task.failures) end
+  tell(task.watched, status, task.id, data, task.failures)
 end
 
 -- For exit.leave(), with a task that is watched or pinned. Returns its own retention, if it has one.
@@ -186,7 +212,9 @@ return {
   INDEX = INDEX,
   MANY = MANY,
   flush = flush,
+  undelivered = undelivered,
   name_of = name_of,
+  is_stopping = is_stopping,
   index = index,
   unindex = unindex,
   read = read,

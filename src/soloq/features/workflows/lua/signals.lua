@@ -1,0 +1,124 @@
+-- Signals, their ids, and the signals of `using(signal=)`, which start a run if none reads them.
+--
+-- The run's hash has `signal:ID` for each of the newest ids, and the ring `signal#N` that names them. The value is the
+-- field `signal_era`, which rises when the run starts afresh.
+-- A starter is a signal that met a run in place of starting one. The field `starter:N` has it until the run reads it,
+-- and `starter` has the newest task that came with one. The header counts all, and those before the first unread.
+
+local journal = require('workflows/journal')
+
+local IDS_KEPT = 10000
+-- A run's own limit is its workers' max_payload.
+local LIMIT_BEFORE_START = 16 * 2 ^ 20
+
+local function has_room(run, value)
+  return run.size + #value <= (run.limit > 0 and run.limit or LIMIT_BEFORE_START)
+end
+
+local function has_had(run, id)
+  local seen, era = unpack(call('HMGET', TASK .. run.id, 'signal:' .. id, 'signal_era'))
+  return seen == (era or '0')
+end
+
+local function note_id(run, id)
+  local hash = TASK .. run.id
+  local slot = 'signal#' .. call('HINCRBY', hash, 'signal_ids', 1) % IDS_KEPT
+  local oldest, era = unpack(call('HMGET', hash, slot, 'signal_era'))
+  if oldest then call('HDEL', hash, 'signal:' .. oldest) end
+  call('HSET', hash, slot, id, 'signal:' .. id, era or '0')
+end
+
+local function forget_ids(run)
+  call('HINCRBY', TASK .. run.id, 'signal_era', 1)
+end
+
+local function add(run, name, crc, value, id, starter)
+  if id then note_id(run, id) end
+  local start = '\150' .. cmsgpack.pack('signal', journal.AT, name)
+  journal.add(run, start .. journal.binary(value) .. cmsgpack.pack(id or '', starter or 0))
+  run.signals = run.signals + 1
+  run.wakes = run.wakes or run.signal == crc or run.signal == constants.ANY_SIGNAL
+end
+
+local function live_holder(new_task)
+  local admit, tasks = require('lifecycle/admit'), require('lifecycle/tasks')
+  local holder = new_task.chosen and tasks.load(new_task.id)
+  if holder and tasks.LIVE[holder.state] then return holder end
+  if not new_task.name then return end
+  local conflict, record, state = admit.examine_key(new_task)
+  holder = (conflict or state) and tasks.load(conflict and conflict[2] or record.holder)
+  -- Under `latest` and `debounce`, a holder that has not started takes the new arguments too.
+  local is_replaced = not conflict and holder and record.policy.replaces and not holder.run and state ~= 'active'
+  return holder and tasks.LIVE[holder.state] and not is_replaced and holder
+end
+
+-- For admit, with a task whose `signal` is {name, CRC, value}. It returns as admit does.
+local function start_or_signal(new_task, msg)
+  local signal, holder = new_task.signal, live_holder(new_task)
+  local name, crc, value = unpack(signal)
+  local admit = require('lifecycle/admit')
+  if holder then
+    local run = journal.load(holder.id, true)
+    if not has_room(run, value) then return admit.conflict('duplicate', holder.id) end
+    run.starters = run.starters + 1
+    call('HSET', TASK .. run.id, 'starter', cmsgpack.pack(new_task, msg))
+    call('HSET', TASK .. run.id, 'starter:' .. run.starters, cmsgpack.pack(signal))
+    add(run, name, crc, value, nil, run.starters)
+    return { 'signalled', holder.id, holder.state, -1 }
+  end
+  -- A run that has completed does not keep its id from the next.
+  local reuse = new_task.reuse
+  new_task.signal = nil
+  new_task.reuse = reuse or (new_task.chosen and call('HGET', TASK .. new_task.id, 'state') == 'completed')
+  local met = admit.task(new_task, msg)
+  new_task.signal, new_task.reuse = signal, reuse
+  if not met or met[1] == 'replaced' then
+    local run = journal.load(met and met[2] or new_task.id, true)
+    add(run, name, crc, value)
+    journal.save(run)
+  end
+  return met
+end
+
+local function note_read(run, numbers)
+  local hash = TASK .. run.id
+  for _, number in ipairs(numbers) do call('HDEL', hash, 'starter:' .. number) end
+  while run.starters_read < run.starters and call('HEXISTS', hash, 'starter:' .. run.starters_read + 1) == 0 do
+    run.starters_read = run.starters_read + 1
+  end
+  if run.starters_read == run.starters then call('HDEL', hash, 'starter') end
+end
+
+-- For a run that ends with unread starters. Returns whether a new run gets them.
+local function pass_on(run, outcome, state)
+  local hash = TASK .. run.id
+  local new_task, msg = cmsgpack.unpack(call('HGET', hash, 'starter'))
+  -- A new run under the same id would replace the failed one, which reads them when it is run again.
+  local is_in_the_way = state == 'archived' and new_task.chosen and new_task.id == run.id and not new_task.reuse
+  if outcome == 'deleted' or outcome == 'expired' or is_in_the_way then return false end
+  local signals, numbers = {}, {}
+  for number = run.starters_read + 1, run.starters do
+    local signal = call('HGET', hash, 'starter:' .. number)
+    if signal then signals[#signals + 1], numbers[#numbers + 1] = cmsgpack.unpack(signal), number end
+  end
+  note_read(run, numbers)
+  -- Once this run has left.
+  on_commit(function()
+    for _, signal in ipairs(signals) do
+      new_task.signal = signal
+      start_or_signal(new_task, msg)
+      require('unique/key_prefetch').flush()
+    end
+  end)
+  return true
+end
+
+return {
+  has_room = has_room,
+  has_had = has_had,
+  forget_ids = forget_ids,
+  add = add,
+  start_or_signal = start_or_signal,
+  note_read = note_read,
+  pass_on = pass_on,
+}
