@@ -10,8 +10,8 @@ from itertools import islice
 from typing import Any, Literal, TypeVar, overload
 from uuid import UUID, uuid4
 
+from soloq.app.arguments.signals import read_signal
 from soloq.errors import TaskFailedError, UsageError
-from soloq.features.streams import values as stream_values
 from soloq.features.workflows.replay import PAUSE, SLICE, Awaiting, Replay
 from soloq.features.workflows.step import (
     Awaited,
@@ -22,7 +22,6 @@ from soloq.features.workflows.step import (
     current_replay,
     step_of,
 )
-from soloq.features.workflows.values import decode_signal
 from soloq.model import validation
 from soloq.model.task import Task
 from soloq.model.validation import Duration
@@ -215,12 +214,12 @@ def signal(name: str, *, timeout: Duration | datetime | None = None, type: Any =
     except UsageError as error:
         raise replay.fail(error) from None
     delay = None if timeout is None else _delay_ms(replay, "timeout", timeout)
-    return Wait(replay, "signal", name, delay, partial(decode_signal, type))
+    return Wait(replay, "signal", name, delay, partial(read_signal, type))
 
 
 def emit(value: Any) -> None:
     """Add an event to the run's stream, for `handle.stream()`. A replay does not add it again."""
-    current_replay("flow.emit").emit(stream_values.encode(value))
+    current_replay("flow.emit").emit(value)
 
 
 def now() -> datetime:

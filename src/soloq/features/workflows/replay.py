@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from soloq.errors import PayloadError, RunHeldError, TaskFailedError, TaskLostError, UsageError
+from soloq.features.streams import values as stream_values
 from soloq.features.workflows import records
 from soloq.features.workflows.blame import Blame
 from soloq.features.workflows.journal import Entry, Journal, error_of
@@ -443,6 +444,8 @@ class Replay:
             except PayloadError as error:
                 self._note_read(signal)
                 self.add(records.SetAside(wait.name, str(error)[:500]))
+            except UsageError as error:
+                raise self.fail(error) from None
             else:
                 return signal
         return None
@@ -637,10 +640,10 @@ class Replay:
             self._end(entry := self._ask_one("marker", name), "ok", b"" if self.matcher.unasked else b"1")
         return bool(entry.data)
 
-    def emit(self, data: bytes) -> None:
+    def emit(self, value: Any) -> None:
         self._emitted += 1
         if not self.is_repeating and self.abort is None and self._emitted > self.journal.emitted:
-            self.events.append(data)
+            self.events.append(stream_values.encode(value))
             if self.outgoing and isinstance(self.outgoing[-1].record, records.Emitted):
                 self.outgoing.pop()
             self.add(records.Emitted(self._emitted))

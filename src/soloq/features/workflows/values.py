@@ -1,12 +1,9 @@
-"""The values that go into a body: signals, and sets that have one order in every process."""
+"""A signal as the store takes it."""
 
 from __future__ import annotations
 
 from typing import Any
 from zlib import crc32
-
-from soloq.errors import PayloadError
-from soloq.model import encoding, secrets
 
 
 def signal_crc(name: str) -> int:
@@ -15,11 +12,7 @@ def signal_crc(name: str) -> int:
 
 
 def encode_signal(value: Any) -> bytes:
-    return secrets.marking(lambda each: encoding.encode_finite(each, encoding.encode_in_order), value)
+    # A producer that sends no signal need not load the codecs.
+    from soloq.app.arguments.signals import write_signal
 
-
-def decode_signal(hint: Any, data: bytes) -> Any:
-    try:
-        return encoding.decoder(hint).decode(data)
-    except encoding.DECODE_ERRORS as error:
-        raise PayloadError(f"the signal's value does not fit: {error}") from None
+    return write_signal(value)

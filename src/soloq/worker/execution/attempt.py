@@ -18,6 +18,7 @@ import msgspec
 
 from soloq.app.context import TaskContext
 from soloq.app.routes import Route, raw_result
+from soloq.client.prepare import REPLAY
 from soloq.errors import PayloadError, UsageError
 from soloq.info import Progress
 from soloq.model import validation
@@ -287,7 +288,10 @@ class Attempt(TaskContext):
         self.result = result
 
     def emit(self, value: Any) -> None:
-        self.claim.worker_context.emit(self, value)
+        if self.run is not None and (replay := REPLAY.get()) is not None:
+            replay.emit(value)
+        else:
+            self.claim.worker_context.emit(self, value)
 
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
         for number in (done,) if total is None else (done, total):
