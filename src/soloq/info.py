@@ -123,16 +123,16 @@ class TaskInfo:
     tags: tuple[str, ...] = ()
     failures: tuple[FailedAttempt, ...] = ()
     """Its last 10 failed attempts, oldest first. Go's servers record none."""
-    pending_since: datetime | None = None
-    """When a pending task became pending."""
+    waiting_since: datetime | None = None
+    """When it became pending, or began to wait for its `waits_for`."""
     ended: Ending | None = None
     """How it ended: "succeeded", "failed", "cancelled", or "archived" by hand. None while it is live."""
     ended_at: datetime | None = None
 
     @property
     def changed_at(self) -> datetime | None:
-        """When it ended, became pending or last failed, as far as that is stored."""
-        return self.ended_at or self.pending_since or self.last_failed_at
+        """When it ended, began to wait or last failed, as far as that is stored."""
+        return self.ended_at or self.waiting_since or self.last_failed_at
 
     @property
     def why_archived(self) -> str:

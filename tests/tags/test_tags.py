@@ -188,3 +188,15 @@ def test_cancelling_a_tag_ends_a_workflow_and_its_steps(app, inspector):
     inspector.apply_all("cancel", Q, tag="upload")
     burst(app)
     assert list(states(inspector, "upload").values()) == ["archived"] * 4
+
+
+@pytest.mark.parametrize("retention", [0, 600])
+def test_a_tagged_success_takes_the_fast_path_and_leaves_the_index_right(client, hand, redis, retention):
+    client.enqueue_many(Task("t", tags=["a", "b"][: n % 3], retention=retention) for n in range(30))
+    attempts = hand.claim()
+    redis.config_resetstat()
+    for attempt in attempts:
+        assert hand.settle(attempt)
+    # One read for each of the 20 tagged tasks, and one for each task whose record is kept.
+    assert redis.info("commandstats")["cmdstat_hmget"]["calls"] == 20 + 30 * bool(retention)
+    assert redis.zcard("asynq:{default}:tags") == 30 * bool(retention)

@@ -62,7 +62,7 @@ def _dump_other(value: Any) -> Any:
     if kind.__module__ == "numpy" and getattr(value, "shape", None) == () and type(value.item()) in SCALARS:
         return value.item()
     if hasattr(value, "get_secret_value"):
-        return secrets.reveal(value)
+        return secrets.reveal(value, encode_in_order)
     if models.is_pydantic_type(kind):
         return models.adapter(kind).dump_python(value, mode="json")
     if isinstance(value, Mapping):

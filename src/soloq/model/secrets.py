@@ -7,12 +7,14 @@ so it also reaches their copies: a run's journal, a heartbeat, a schedule's entr
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from hashlib import sha256
 from typing import Any
 
 import msgspec
+
+from soloq.errors import PayloadError
 
 MARK = b"\r\t\r \t\t"
 """No JSON formatter writes this. A carriage return ends the secret. lua/inspect/text.lua has both too."""
@@ -20,15 +22,18 @@ STARS = "**********"
 
 _MARKED = re.compile(re.escape(MARK) + rb"([^\r]*)\r?")
 _SCALAR = re.compile(rb'"(?:[^"\\]++|\\.)*+":?|[-\w.+]+')
-_revealed: ContextVar[list[Any] | None] = ContextVar("soloq.secrets", default=None)
+_revealed: ContextVar[set[bytes] | None] = ContextVar("soloq.secrets", default=None)
 
 
-def reveal(secret: Any) -> Any:
+def reveal(secret: Any, encode: Callable[[Any], bytes]) -> Any:
     """The value of a secret, for an encoder. An enclosing `marking` call will mark it."""
     value = secret.get_secret_value()
     value = value.decode() if isinstance(value, bytes) else value
     if (revealed := _revealed.get()) is not None:
-        revealed.append(value)
+        # An empty string is no secret, and a colon follows the name of a field.
+        revealed.update(
+            each for each in _SCALAR.findall(encode(value)) if each != b'""' and each[-1:] != b":"
+        )
     return value
 
 
@@ -36,19 +41,29 @@ def marking(encode: Callable[[Any], bytes], value: Any) -> bytes:
     """`encode(value)`, with each secret marked. Never name a uniqueness key after the result."""
     if _revealed.get() is not None:
         return encode(value)
-    revealed: list[Any] = []
+    revealed: set[bytes] = set()
     token = _revealed.set(revealed)
     try:
         data = encode(value)
     finally:
         _revealed.reset(token)
-    if not revealed:
-        return data
-    # The encoder depends on this module.
-    from soloq.model.encoding import encode_in_order
+    return _with_marks(data, revealed) if revealed else data
 
-    hidden = {each for each in _SCALAR.findall(encode_in_order(revealed)) if each[-1:] != b":"} - {b'""'}
-    return _SCALAR.sub(lambda found: MARK + found[0] + b"\r" if found[0] in hidden else found[0], data)
+
+def _with_marks(data: bytes, tokens: Collection[bytes]) -> bytes:
+    return _SCALAR.sub(lambda found: MARK + found[0] + b"\r" if found[0] in tokens else found[0], data)
+
+
+def kept_marked(edited: bytes, original: bytes) -> bytes:
+    """An edited payload, in which the secrets that it shares with the original are still marked."""
+    if MARK not in original or MARK in edited:
+        return edited
+    if f'"{STARS}"'.encode() in edited:
+        raise PayloadError(
+            "the new payload has stars where a secret was masked, which would replace that secret. "
+            "Give the secret itself, or edit the `payload` that `inspector.task` returns."
+        )
+    return _with_marks(edited, set(_MARKED.findall(original)))
 
 
 def masked(data: bytes) -> bytes:

@@ -193,8 +193,9 @@ def standing(task: TaskInfo) -> str:
 def outcome(task: TaskInfo) -> str:
     """Its `standing`, with how long it has waited and how often it has failed."""
     said = standing(task)
-    if task.pending_since:
-        said = f"queued {relative(task.pending_since)}"
+    if task.waiting_since:
+        since = relative(task.waiting_since)
+        said = f"{said}, since {since}" if task.waits_for else f"queued {since}"
     failed = task.failures[-1].attempt if task.failures else task.retried
     return f"{said}, after {count(failed, 'failure')}" if failed > (task.ended == "failed") else said
 
@@ -218,7 +219,7 @@ def facts(task: TaskInfo, status: str | None = None) -> list[tuple[str, str]]:
     """The fields that say something, by name. `status` replaces the task's `standing`."""
     moments = {
         "Due": None if task.state == "pending" or task.waits_for else task.next_process_at,
-        "Pending since": task.pending_since,
+        "Waiting since": task.waiting_since,
         "Last failed": last_error(task) and task.last_failed_at,
         "Archived": task.ended in ("cancelled", "archived") and task.ended_at,
         "Completed": task.completed_at,

@@ -27,7 +27,7 @@ _FIND = Script("inspect/find", writes=False)
 _BY_ID, _WHOLE, _WORD = 0, 1, 2
 _DERIVED = {"payload": ("uniqueness key", "steps"), "result": ("steps",)}
 _ALWAYS_LEFT_OUT = (
-    "tasks that left no record: deleted ones, and those that succeeded with no retention or are past it",
+    "tasks that were deleted, or succeeded and have no retention left",
     "secrets, headers and tracebacks",
 )
 
@@ -131,7 +131,7 @@ class EverywhereSearch:
         base = self._store.queue_key(queue)
         taken = 0
         try:
-            taken, *matches = yield from self._store.call(_FIND, base, self._request, ids[: 2 * MAX_BATCH])
+            taken, *matches = yield from self._store.call(_FIND, base, self._request, ids[:MAX_BATCH])
         finally:
             if taken < len(ids):
                 self._ready.appendleft((queue, ids[taken:]))

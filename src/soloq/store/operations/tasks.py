@@ -67,7 +67,7 @@ def read_info(store: Store, queue: str, now_ms: int, description: Sequence[Any])
     )
     has_due_time = waits_for not in (WaitReason.KEY, WaitReason.WORKFLOW)
     ended = _ending(state, ended, message, moment_ms // 1000)
-    is_pending = state is TaskState.PENDING and since_ns and since_ns.isdigit()
+    is_waiting = (state is TaskState.PENDING or waits_for) and since_ns and since_ns.isdigit()
     return TaskInfo(
         id=id.decode(errors="replace"),
         queue=queue,
@@ -97,7 +97,7 @@ def read_info(store: Store, queue: str, now_ms: int, description: Sequence[Any])
         priority=messages.priority_of(message),
         tags=messages.tags_of(message),
         failures=read_failures(failures),
-        pending_since=as_datetime(int(since_ns) / 1e9) if is_pending else None,
+        waiting_since=as_datetime(int(since_ns) / 1e9) if is_waiting else None,
         ended=ended,
         ended_at=ended and as_datetime(message.completed_at if ended == "succeeded" else moment_ms / 1000),
     )

@@ -1,5 +1,7 @@
 -- A task as clients and the inspector see it.
 
+local SINCE, ENDED = 10, 11
+
 -- What operations/tasks.py makes a TaskInfo of: id, the moment that goes with its state, these hash fields,
 -- and why it waits. With `lightly`, the message and the result are left out. The second value is the task's state.
 local function describe(id, lightly)
@@ -12,14 +14,16 @@ local function describe(id, lightly)
   if state == 'scheduled' or state == 'retry' then
     moment = require('lifecycle/place').due_of(id, state)
     waits_for = require('lifecycle/waits').reason_of(id, state, moment)
+    local score = waits_for and call('ZSCORE', Q .. 'waits', id)
+    fields[SINCE] = score and int_string(score % require('lifecycle/place').WAIT_BAND) .. '000000'
   elseif state == 'active' then
     moment = (tonumber(call('ZSCORE', Q .. 'lease', id)) or 0) * 1000
   elseif state == 'archived' then
     local archive = require('lifecycle/archive')
     local second = archive.time_of(id)
     moment = (second or 0) * 1000
-    fields[#fields] = archive.was_cancelled(id, second) and 'cancelled'
-      or string.match(fields[#fields] or '', '^(%a+) ' .. int_string(second or 0) .. '$') or false
+    fields[ENDED] = archive.was_cancelled(id, second) and 'cancelled'
+      or string.match(fields[ENDED] or '', '^(%a+) ' .. int_string(second or 0) .. '$') or false
   end
   append(fields, waits_for)
   return { id, math.floor(moment), unpack(fields) }, state

@@ -66,7 +66,12 @@ local function remove(id, field)
   if dropped and #dropped > 4 * MAX_BATCH then flush() end
   if not dropped then on_commit(flush) end
   dropped = dropped or {}
-  for _, entry in ipairs(entries_of(id, field)) do dropped[#dropped + 1] = entry end
+  if string.find(field, '\n', STAMP_SIZE + 2, true) then
+    for _, entry in ipairs(entries_of(id, field)) do dropped[#dropped + 1] = entry end
+  else
+    -- With one tag, as is usual, this builds half as many strings.
+    dropped[#dropped + 1] = string.sub(field, STAMP_SIZE + 2) .. '\n' .. string.sub(field, 1, STAMP_SIZE) .. id
+  end
 end
 
 -- The tags in a task's field, as add() takes them.

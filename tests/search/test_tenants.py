@@ -1,0 +1,181 @@
+"""Whose tasks fill a queue, and listing, counting and cancelling one tenant's."""
+
+import pytest
+
+from soloq import Task, TaskFilter, Unique
+from soloq.info import TaskState
+from tests.support.workers import burst
+
+Q, BASE = "default", "asynq:{default}:"
+ACME = TaskFilter(fair_key="acme")
+
+
+def backlog(client, count, **options):
+    return client.enqueue_many(Task("job", b"acme", **options) for _ in range(count))
+
+
+def reads(redis, count):
+    """What `count()` returns, and how often Redis read a task's hash for it."""
+    redis.config_resetstat()
+    counted, calls = count(), redis.info("commandstats")
+    return counted, sum(calls.get(f"cmdstat_{name}", {"calls": 0})["calls"] for name in ("hget", "hmget"))
+
+
+@pytest.fixture
+def tenants(client, hand):
+    """Two tenants with a task in each state, which has the id "TENANT STATE". All payloads say acme."""
+    for key in "acme", "acme corp":
+
+        def add(state, key=key, **options):
+            client.enqueue(Task("job", b"acme"), task_id=f"{key} {state}", fair_key=key, **options)
+
+        for state, settle in ("retry", hand.retry), ("archived", hand.archive), ("completed", hand.settle):
+            add(state, retention=600)
+            settle(*hand.claim())
+        add("active"), hand.claim()
+        add("scheduled", delay=600), add("aggregating", group=key)
+    for key in "acme", "acme corp":
+        client.enqueue(Task("job", b"acme"), task_id=f"{key} pending", fair_key=key)
+
+
+def test_a_fair_key_is_an_exact_filter_in_one_state_or_in_all(tenants, inspector):
+    everyone = sorted(f"acme {state}" for state in TaskState)
+    for state in TaskState:
+        assert [task.id for task in inspector.tasks(Q, state, where=ACME)] == [f"acme {state}"]
+        assert inspector.count(Q, state, ACME) == 1
+    assert sorted(task.id for task in inspector.search(Q, None, ACME)) == everyone
+    assert inspector.count(Q, where=ACME) == 7
+    listed, cursor = [], 0
+    while cursor is not None:
+        page = inspector.tasks(Q, where=ACME, size=2, cursor=cursor)
+        listed, cursor = listed + [task.id for task in page], page.next_cursor
+    assert sorted(listed) == everyone
+    assert TaskFilter(fair_key=42) == TaskFilter(fair_key="42")
+
+
+def test_cancelling_a_fair_key_reaches_every_state_and_no_other_tenant(tenants, inspector):
+    result = inspector.apply_all("cancel", Q, where=ACME)
+    assert (result.done, result.stopping, result.skipped) == (5, 1, 0)
+    cancelled = {task.id for task in inspector.tasks(Q, "archived") if task.ended == "cancelled"}
+    assert cancelled == {f"acme {state}" for state in ("pending", "scheduled", "retry", "aggregating")}
+    assert [task.id for task in inspector.tasks(Q, "active") if task.cancel_requested] == ["acme active"]
+
+
+def test_cancelling_a_fair_key_ends_a_line_and_a_run_with_its_clean_up(app, inspector):
+    ran = []
+
+    @app.task
+    def step(name: str) -> None:
+        ran.append(name)
+
+    @app.workflow
+    async def order() -> None:
+        try:
+            await step.using(delay=600).run("ship")
+        finally:
+            await step.run("refund")
+
+    handle = order.using(fair_key="acme").enqueue()
+    burst(app)
+    backlog(app.client, 3, fair_key="acme", unique=Unique.serial())
+    result = inspector.apply_all("cancel", Q, where=ACME)
+    burst(app)
+    assert (ran, handle.info().ended, result.done, result.skipped) == (["refund"], "cancelled", 4, 0)
+
+
+@pytest.mark.parametrize("name", ["tag", "fair_key"])
+def test_no_task_starts_while_its_tenant_is_being_cancelled(client, hand, inspector, redis, name):
+    backlog(client, 700, **{"tags" if name == "tag" else name: "acme"})
+    others = backlog(client, 3, **{"tags" if name == "tag" else name: "globex"})
+    started = []
+
+    def work(*_):
+        started.extend(attempt.id for attempt in hand.claim(400))
+
+    result = inspector.apply_all("cancel", Q, where=TaskFilter(**{name: "acme"}), progress=work)
+    assert (result.done, result.stopping, sorted(started)) == (700, 0, sorted(each.id for each in others))
+    assert not redis.exists(BASE + "turns:holds")
+
+
+def test_tasks_start_again_soon_after_an_interrupted_cancel(client, hand, inspector, advance):
+    backlog(client, 300, fair_key="acme")
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        inspector.apply_all("cancel", Q, "pending", where=ACME, progress=interrupt)
+    left = inspector.count(Q, "pending")
+    assert (hand.claim(), inspector.count(Q, "pending")) == ([], left)
+    advance(6)
+    assert len(hand.claim()) == left > 0
+
+
+def test_counting_a_backlog_does_not_read_its_tasks(client, hand, inspector, redis):
+    backlog(client, 3000, fair_key="acme", tags="upload")
+    backlog(client, 50, fair_key="globex")
+    for attempt in hand.claim(10):
+        hand.retry(attempt)
+    for where in ACME, TaskFilter(tag="upload"):
+        for state, expected in (None, 3000), ("pending", 2995), ("retry", 5):
+            counted, read = reads(redis, lambda: inspector.count(Q, state, where))  # noqa: B023
+            assert (counted, read < 200) == (expected, True), (where, state, read)
+        page, read = reads(redis, lambda: inspector.search(Q, "pending", where))  # noqa: B023
+        assert (page.total, len(page), read < 2500) == (2995, 30, True)
+
+
+def move_as_go_does(redis, count):
+    for id in redis.zrange(BASE + "scheduled", 0, count - 1):
+        redis.zrem(BASE + "scheduled", id)
+        redis.lpush(BASE + "pending", id)
+        redis.hset(f"{BASE}t:{id.decode()}", "state", "pending")
+
+
+@pytest.mark.spoils_store
+def test_tasks_that_go_has_moved_or_ended_are_counted_rightly(client, inspector, redis):
+    handles = backlog(client, 600, fair_key="acme", tags="upload")
+    move_as_go_does(redis, 100)
+    assert inspector.count(Q, "pending", ACME) == len(list(inspector.iter_tasks(Q, where=ACME))) == 600
+    assert [(each.fair_key, each.pending) for each in inspector.fair_keys(Q)] == [("acme", 500), (None, 100)]
+    redis.delete(f"{BASE}t:{redis.rpop(BASE + 'pending').decode()}")
+    assert inspector.count(Q, tag="upload") == len(handles) - 1
+    assert inspector.apply_all("delete", Q, where=ACME).done == 599
+
+
+def test_the_largest_fair_keys_come_with_their_counts_and_oldest_waits(client, hand, inspector, advance):
+    backlog(client, 1)
+    assert inspector.fair_keys(Q) == []
+    backlog(client, 2, fair_key="acme", priority=-5)
+    advance(100)
+    backlog(client, 3, fair_key="acme")
+    backlog(client, 4, fair_key="globex")
+    rows = [(each.fair_key, each.pending, round(each.oldest_age, -2)) for each in inspector.fair_keys(Q)]
+    assert rows == [("acme", 5, 100), ("globex", 4, 0), (None, 1, 100)]
+    for attempt in hand.claim(3):
+        hand.settle(attempt, "requeue")
+    client.enqueue_many(Task("job", fair_key=number) for number in range(700))
+    assert [(each.fair_key, each.pending) for each in inspector.fair_keys(Q, 2)] == [
+        ("acme", 5),
+        ("globex", 4),
+    ]
+
+
+def test_the_command_line_shows_lists_and_cancels_a_tenant(tenants, soloq):
+    assert [row["pending"] for row in soloq.json("task fair-keys")] == [1, 1]
+    assert "acme corp" in soloq("task fair-keys").stdout
+    assert len(soloq.json("task list --fair-key acme")) == 7
+    assert soloq.json("task cancelall --fair-key acme")["done"] == 5
+
+
+def test_the_dashboard_shows_lists_and_cancels_a_tenant(tenants, visitor, inspector):
+    page = visitor.open("/queue", queue=Q)
+    assert [row[:3] for row in page.part("fair-keys").rows()] == [
+        ["acme", "1", "50%"],
+        ["acme corp", "1", "50%"],
+    ]
+    page = page.follow("acme")
+    assert [row[1] for row in page.part("tasks").rows()] == ["acme pending"]
+    question = page.press("Cancel in every state")
+    assert "5 tasks with the fair key “acme”" in question.text
+    question.press("Cancel")
+    assert [each.fair_key for each in inspector.fair_keys(Q)] == ["acme corp"]
