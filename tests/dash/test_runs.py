@@ -1,4 +1,5 @@
 from tests.dash.test_dash import watch
+from tests.support.sample_orders import Orders
 from tests.support.sample_workflow import Publishing
 
 
@@ -13,5 +14,21 @@ def test_a_runs_screen_shows_its_steps(app):
         await terminal.press("enter")
         await terminal.shows("2 succeeded")
         await terminal.shows("waits for signal “approved”")
+
+    watch(app.inspector, scene)
+
+
+def test_a_runs_screen_shows_what_was_undone(app):
+    orders = Orders(app)
+    orders.broken |= {"ship", "refund"}
+    orders.start("undoing")
+
+    async def scene(terminal):
+        await terminal.shows("1 queue")
+        await terminal.press("slash", *"order", "enter")
+        await terminal.shows("Found 1 task")
+        await terminal.press("enter")
+        await terminal.shows("refund (undoes step 0)")
+        await terminal.shows("An undo failed")
 
     watch(app.inspector, scene)

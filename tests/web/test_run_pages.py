@@ -3,6 +3,7 @@ from pydantic import SecretStr
 
 from soloq import flow
 from soloq.web import Dashboard
+from tests.support.sample_orders import Orders
 from tests.support.sample_workflow import Publishing
 from tests.web.visitor import Visitor
 
@@ -174,3 +175,88 @@ def test_a_long_run_opens_at_its_newest_steps(app, visitor, publishing):
     publishing.drain()
     newest = page_of(visitor)
     assert [len(page.part("timeline").rows()) for page in (newest, newest.follow("Earlier"))] == [100, 30]
+
+
+@pytest.mark.parametrize(
+    ("choice", "effects"),
+    [("Resume where it failed", ["ship"]), ("Rewind to its first step", ["charge", "ship"])],
+)
+def test_a_run_that_cleaned_up_asks_how_to_go_on(app, visitor, choice, effects):
+    orders = Orders(app)
+    orders.broken.add("ship")
+    orders.start("cleaning", "doc")
+    orders.broken.clear()
+
+    question = page_of(visitor).press("Run again")
+    assert "Resuming runs again: ship (failed). Rewinding runs again: charge (succeeded)" in question.text
+    for _ in range(2):
+        question.press(choice)
+        orders.drain()
+    assert orders.ledger == ["charge", "refund", *effects]
+
+
+def test_a_rewind_shows_its_steps_first_and_one_answer_rewinds_once(app, visitor):
+    orders = Orders(app)
+    orders.start("undoing", "doc")
+
+    question = page_of(visitor).follow("ship").press("Rewind to here")
+    assert "Steps that run again: ship (succeeded)." in question.text
+    question.press("Rewind")
+    orders.drain()
+    assert question.press("Rewind").part("toast")["class"] == "error"
+    orders.drain()
+    assert orders.ledger == ["charge", "ship", "ship"]
+    assert ["rewound" in row[0] for row in page_of(visitor).part("timeline").rows()] == [False, True, False]
+
+
+def test_a_held_run_says_so_and_can_be_ended_by_force(app, visitor):
+    orders = Orders(app)
+    orders.hold()
+
+    page = visitor.open("/workflows").follow("Held 1").follow("order")
+    assert page.all("h1")[0].text == "waiting held"
+    assert "flow.changed" in page.part("advice").text
+    page.press("Cancel").press("Cancel run")
+    orders.drain()
+    ended = page_of(visitor, "order").press("Skip clean-up").press("Skip clean-up")
+    assert (ended.all("h1")[0].text, orders.ledger) == ("waiting cancelled", ["charge", "refund"])
+
+
+def test_a_step_that_is_gone_still_has_its_arguments_and_failed_attempts(app, visitor, publishing):
+    errors = ["timed out", "refused"]
+
+    @app.task(name="charge", retry_delay=0)
+    def charge(order: int) -> None:
+        if errors:
+            raise ConnectionError(errors.pop(0))
+
+    @app.workflow
+    async def pay() -> None:
+        await charge.run(4711)
+        await flow.signal("packed", type=int)
+
+    pay.using(task_id="doc").enqueue().signal("packed", "<i>soon</i>")
+    publishing.drain()
+    page = page_of(visitor)
+    assert '“packed” with "<i>soon</i>"' in page.part("set-aside").text
+    step = page.follow("2 failed attempts")
+    assert [row[-1] for row in step.part("failures").rows()] == [
+        "ConnectionError: timed out",
+        "ConnectionError: refused",
+    ]
+    assert "4711" in step.part("arguments").text
+    assert "See its task" not in step.text
+
+
+def test_one_answer_does_not_charge_an_undone_run_twice(app, visitor):
+    orders = Orders(app)
+    orders.broken.add("ship")
+    orders.start("undoing", "doc")
+
+    question = page_of(visitor).press("Run again")
+    assert "Steps that run again: charge (undone), ship (failed)." in question.text
+    question.press("Run again")
+    orders.drain()
+    assert "The run has gone on since you were asked" in question.press("Run again").text
+    orders.drain()
+    assert orders.ledger == ["charge", "refund"] * 2

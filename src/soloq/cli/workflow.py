@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import sys
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from soloq.cli import frame, output
 from soloq.cli.actions import add_commands
+from soloq.cli.common import Exit, safe, url_option
 from soloq.cli.frame import AliasedGroup, inspecting
 from soloq.cli.parsing import Parsed
 from soloq.cli.task_ids import locate_one, naming_tasks
@@ -28,7 +32,7 @@ _PAST = Parsed("time", runs.past_moment)
 
 @click.group(cls=AliasedGroup)
 def workflow() -> None:
-    """List workflow runs, show their steps, and signal, cancel or retry them."""
+    """List workflow runs, show their steps, and signal, cancel, resume or rewind them."""
 
 
 def _read(read: Callable[..., Page[Any]], page: int, size: int) -> list[Any]:
@@ -83,12 +87,20 @@ def list_runs(
 def _stage_row(stage: Stage) -> list[object]:
     state, _, outcome = runs.summary(stage)
     first = stage.steps[0]
-    number, task = (stage.number, f"{stage.size:,} steps") if stage.size > 1 else (first.number, _task(first))
+    number, task = (
+        (stage.number, _marked(f"{stage.size:,} steps", runs.stage_marks(stage)))
+        if stage.size > 1
+        else (first.number, _task(first))
+    )
     return [number, runs.title(stage), state, stage.asked_at, runs.took(stage), task, outcome]
 
 
+def _marked(text: str, marks: list[str]) -> str:
+    return f"{text} ({', '.join(marks)})".strip() if marks else text
+
+
 def _task(step: StepInfo) -> str:
-    return (step.task_id or "") + ("" if step.origin in (None, "created") else f" ({step.origin})")
+    return _marked(step.task_id or "", runs.marks(step))
 
 
 @workflow.command()
@@ -105,9 +117,10 @@ def inspect(inspector: Inspector, as_json: bool, **given: Any) -> None:
             "ID": task.id,
             "Queue": task.queue,
             "Type": task.type,
-            "State": f"{runs.state_of(task)} ({runs.standing(run)})",
+            "State": f"{runs.run_state(run)} ({runs.standing(run)})",
             "Started": run.started_at,
             "Ended": run.ended_at,
+            "Restarts": run.restarts or None,
             "Step of": runs.run_ids(parents) or None,
             "Tags": ", ".join(task.tags) or None,
             "Unread signals": ", ".join(run.unread_signals) or None,
@@ -115,8 +128,10 @@ def inspect(inspector: Inspector, as_json: bool, **given: Any) -> None:
             "Result": task.result,
         }
     )
-    for sentence in runs.stalls(run):
+    for sentence in filter(None, [runs.advice(run), *runs.stalls(run)]):
         output.say(sentence)
+    if run.set_aside:
+        output.print_block("Signals set aside", "\n".join(map(runs.set_aside, run.set_aside)))
     if error := display.last_error(task):
         output.print_block("Last error", error[:4000])
     click.echo()
@@ -184,6 +199,43 @@ def step(inspector: Inspector, id: str, number: int, queue: str | None, as_json:
     if found.error:
         output.print_block("Error", "\n\n".join(filter(None, [found.error, found.traceback])))
     return None
+
+
+@workflow.command()
+@click.argument("target", metavar="APP")
+@frame.queues_option
+@url_option
+@frame.json_option
+def check(target: str, queues: tuple[str, ...], url: str | None, as_json: bool) -> None:
+    """Before a deploy: replay the live runs against APP's code, and list those that it would hold.
+
+    It writes nothing. The exit code is 1 if any run would be held.
+    """
+    from soloq.features.workflows.check import check_runs
+    from soloq.supervisor.child import in_place_of
+    from soloq.supervisor.target import load_app
+
+    sys.path.insert(0, os.getcwd())
+    if url:
+        # The app's module may need it as it loads.
+        os.environ["SOLOQ_URL"] = url
+    app = load_app(target)
+    store = app.client.store
+    redirect = store.redirected(in_place_of(store, url)) if url else nullcontext()
+    with redirect, output.progress_bar("Replaying") as progress:
+        report = store.run(check_runs(app, queues, progress))
+    if as_json:
+        output.print_json(report)
+    else:
+        for group in report.held:
+            examples = ", ".join(group.run_ids[:3]) + (" and more" if group.run_ids[3:] else "")
+            title = f"{display.count(len(group.run_ids), 'run')} of {group.workflow} in queue {group.queue}"
+            output.print_block(safe(f"{title}: {group.reason}"), f"{group.error}\nRuns: {examples}")
+        held = sum(len(group.run_ids) for group in report.held)
+        verdict = f"This code would hold {held:,} of them." if held else "This code would hold none."
+        output.say(f"Replayed {display.count(report.checked, 'live run')}. {verdict}")
+    if report.held:
+        click.get_current_context().exit(Exit.FAILED)
 
 
 add_commands(workflow, RunActions)

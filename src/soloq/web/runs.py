@@ -50,7 +50,8 @@ def timeline(request: DashboardRequest, **window: Any) -> Timeline:
 
     run = request.inspector.timeline(request.need("queue"), request.need("id"), **window)
     waiting_for = run.waiting_for and formatted(run.waiting_for)
-    return replace(run, stages=list(map(formatted, run.stages)), waiting_for=waiting_for)
+    aside = [replace(s, value=request.site.formatted("result", s.name, s.value)) for s in run.set_aside]
+    return replace(run, stages=list(map(formatted, run.stages)), waiting_for=waiting_for, set_aside=aside)
 
 
 def steps(request: DashboardRequest, **window: Any) -> Page[StepInfo]:
@@ -137,6 +138,13 @@ def _gone(request: DashboardRequest, error: TaskNotFoundError) -> Response:
     return request.page("run_gone.html", "workflows", 200 if is_watched else 404, is_watched=is_watched)
 
 
+def _run_page(request: DashboardRequest) -> str:
+    """Where an action comes back to. The run may have ended by then."""
+    return request.link("workflow", queue=request.need("queue"), id=request.need("id"), seen=1).rpartition(
+        "/"
+    )[2]
+
+
 def detail(request: DashboardRequest) -> Response:
     before = request.number("before", 0) if "before" in request.query else None
     try:
@@ -151,8 +159,7 @@ def detail(request: DashboardRequest) -> Response:
         stages=[(stage, _bar(run, stage)) for stage in run.stages],
         watchers=request.inspector.runs_of(run.task.queue, run.task.id),
         runs=runs,
-        # An action may end the run before its page is shown again.
-        back=request.here(seen=1).rpartition("/")[2],
+        back=_run_page(request),
     )
 
 
@@ -184,9 +191,8 @@ def step_detail(request: DashboardRequest) -> Response:
         with suppress(TaskNotFoundError, QueueNotFoundError):
             its_task = request.inspector.task(step.queue, step.task_id)
     is_child = its_task is not None and request.inspector.is_run(its_task.queue, its_task.id)
-    return request.page(
-        "run_step.html", "workflows", task=task, step=step, its_task=its_task, is_child=is_child, runs=runs
-    )
+    context = {"task": task, "step": step, "its_task": its_task, "is_child": is_child, "runs": runs}
+    return request.page("run_step.html", "workflows", **context, run_page=_run_page(request))
 
 
 PAGES = {"workflows": overview, "workflow": detail, "steps": step_list, "step": step_detail}

@@ -10,8 +10,17 @@ from typing import Any, NamedTuple, cast, get_args
 
 from soloq.errors import TaskNotFoundError
 from soloq.features.workflows.journal import Entry, Journal, error_of
-from soloq.features.workflows.runs import read_run
-from soloq.features.workflows.timeline import Stage, StepInfo, StepKind, StepState, Timeline
+from soloq.features.workflows.records import Signal
+from soloq.features.workflows.runs import preview, read_run
+from soloq.features.workflows.timeline import (
+    Phase,
+    SetAsideSignal,
+    Stage,
+    StepInfo,
+    StepKind,
+    StepState,
+    Timeline,
+)
 from soloq.info import FailedAttempt, Progress, TaskInfo, TaskState
 from soloq.snapshots import Page
 from soloq.store.connection.operation import Operation
@@ -27,18 +36,6 @@ STEP_STATES = get_args(StepState)
 STEPS_SHOWN = 10
 _OPEN_TASKS_READ = 2000
 _KINDS = get_args(StepKind)
-_STATES: dict[str, StepState] = {
-    "open": "waiting",
-    "again": "waiting",
-    "ok": "succeeded",
-    "cooling": "succeeded",
-    "failed": "failed",
-    "too_large": "failed",
-    "lost": "lost",
-    "timed_out": "timed_out",
-    "cancelled": "cancelled",
-    "abandoned": "cancelled",
-}
 
 
 class _OpenTask(NamedTuple):
@@ -59,9 +56,18 @@ def _moment(ms: int) -> datetime:
     return datetime.fromtimestamp(ms / 1000, UTC)
 
 
+def _is_rewound(journal: Journal, entry: Entry) -> bool:
+    step = journal.numbered[entry.position] if entry.asked.kind == "undo" else entry
+    return step.position >= len(journal.order) or journal.order[step.position] is not step
+
+
 def _shown(journal: Journal) -> list[Entry]:
-    """A step that was repeated stays in its first place."""
-    return [entry for entry in journal.entries.values() if entry.asked.kind in _KINDS]
+    """Every step so far, also the rewound ones. A step that was repeated stays in its first place."""
+    found = [e for e in dict.fromkeys(journal.numbered) if e.asked.kind in _KINDS and e.status != "planned"]
+    sizes = Counter(entry.asked.group for entry in found)
+    # A race is shown by its members, unless they are all in earlier stages.
+    found = [entry for entry in found if entry.asked.kind != "race" or sizes[entry.asked.group] == 1]
+    return sorted(found, key=lambda entry: entry.asked.group)
 
 
 def _has_open_task(entry: Entry) -> bool:
@@ -100,22 +106,21 @@ def _open_tasks(
 def _error(entry: Entry) -> tuple[str | None, str | None]:
     if entry.status == "too_large":
         return "its result would take the journal past its limit", None
-    return error_of(entry) if _STATES[entry.status] in ("failed", "lost") else (None, None)
+    return error_of(entry) if entry.state in ("failed", "lost") else (None, None)
 
 
-def _is_answered(journal: Journal, entry: Entry) -> bool:
+def _answer(journal: Journal, entry: Entry) -> Signal | None:
+    """The unread signal that an open wait is about to take."""
     asked = entry.asked
     signals = journal.signals.get(asked.name) if asked.kind == "signal" and entry.status == "open" else None
-    return signals is not None and len(signals) > 0 and (not asked.until or signals[0].at <= asked.until)
+    return signals[0] if signals and (not asked.until or signals[0].at <= asked.until) else None
 
 
 def _step(journal: Journal, entry: Entry, tasks: dict[int, _OpenTask]) -> StepInfo:
-    asked, state, task = entry.asked, _STATES[entry.status], tasks.get(entry.number, _NO_TASK)
+    asked, state, task = entry.asked, entry.state, tasks.get(entry.number, _NO_TASK)
     error, traceback = (task.error, task.traceback) if task.error else _error(entry)
-    is_answered = _is_answered(journal, entry)
-    result = (
-        journal.signals[asked.name][0].value if is_answered else entry.data if entry.status == "ok" else None
-    )
+    signal = _answer(journal, entry)
+    result = signal.value if signal else entry.data if entry.status == "ok" else None
     return StepInfo(
         number=entry.number,
         kind=cast(StepKind, asked.kind),
@@ -131,10 +136,18 @@ def _step(journal: Journal, entry: Entry, tasks: dict[int, _OpenTask]) -> StepIn
         result=result or None,
         error=error,
         traceback=traceback,
-        failures=task.failures,
+        arguments=entry.arguments or None,
+        failures=task.failures or read_failures(entry.failures),
         progress=task.progress,
         is_child=task.is_run,
-        answered=is_answered,
+        answered=signal is not None,
+        signal_id=(signal.id if signal else entry.signal_id) or None,
+        started=asked.started,
+        lost_race=entry.lost_race or entry.status == "outrun",
+        undo=entry.undo.name if entry.undo else None,
+        undone=entry.is_undone,
+        undoes=journal.numbered[entry.position].number if asked.kind == "undo" else None,
+        rewound=_is_rewound(journal, entry),
     )
 
 
@@ -150,7 +163,10 @@ def steps(
 ) -> Operation[Page[StepInfo]]:
     _, journal = yield from read_run(store, queue, id)
     entries = [
-        e for e in _shown(journal) if stage in (None, e.asked.group) and state in (None, _STATES[e.status])
+        entry
+        for entry in _shown(journal)
+        if state in (None, entry.state)
+        and (not _is_rewound(journal, entry) if stage is None else entry.asked.group == stage)
     ]
     stop = len(entries) if size is None else start + size
     tasks = yield from _open_tasks(store, journal, entries[start:stop])
@@ -169,18 +185,26 @@ def step(store: Store, queue: str, id: str, number: int) -> Operation[StepInfo]:
         return found
     traceback = found.traceback or (task.traceback if found.error else None)
     return replace(
-        found, arguments=task.payload, failures=found.failures or task.failures, traceback=traceback
+        found,
+        arguments=found.arguments or task.payload,
+        failures=found.failures or task.failures,
+        traceback=traceback,
     )
 
 
 def _stage(store: Store, journal: Journal, entries: Sequence[Entry]) -> Operation[Stage]:
-    counts = Counter(_STATES[entry.status] for entry in entries)
+    counts = Counter(entry.state for entry in entries)
     state = next((each for each in ("waiting", *counts) if counts[each] and each != "succeeded"), "succeeded")
     waited = list(filter(_has_open_task, entries))[:_OPEN_TASKS_READ]
     tasks = yield from _open_tasks(store, journal, waited, STEPS_SHOWN)
     errors = [task.error for task in tasks.values() if task.error]
     reports: list[Any] = [task.progress for task in tasks.values() if task.progress and task.progress.total]
     under_way = sum(min(max(each.done / each.total, 0), 1) for each in reports)
+    head = journal.numbered[entries[0].asked.group]
+    race = head if head.asked.kind == "race" else None
+    if race and race.status == "ok":
+        # Its losers were cancelled, which is no fault of the await.
+        state = "failed" if counts["failed"] and not counts["succeeded"] else "succeeded"
     return Stage(
         number=entries[0].asked.group,
         kind=cast(StepKind, entries[0].asked.kind),
@@ -190,13 +214,34 @@ def _stage(store: Store, journal: Journal, entries: Sequence[Entry]) -> Operatio
         counts=dict(counts),
         joined=sum(entry.how in ("joined", "replaced") for entry in entries),
         asked_at=_moment(min(entry.asked.at for entry in entries)),
-        ended_at=None if state == "waiting" else _moment(max(entry.ended_at for entry in entries)),
+        ended_at=None if state == "waiting" else _moment(max(entry.ended_at for entry in (head, *entries))),
         steps=[_step(journal, entry, tasks) for entry in entries[:STEPS_SHOWN]],
         retrying=sum(task.state is TaskState.RETRY for task in tasks.values()),
         error=errors[0] if errors else next(filter(None, (_error(entry)[0] for entry in entries)), None),
         progress=Progress(sum(r.done for r in reports), sum(r.total for r in reports)) if reports else None,
         fraction_done=(len(entries) - counts["waiting"] + under_way) / len(entries),
+        race=race.asked.name.split("\n") if race else [],
+        winner=race.data.decode() if race and race.status == "ok" else None,
     )
+
+
+def repeated(store: Store, queue: str, id: str, rewind_to: int | None) -> Operation[list[StepInfo]]:
+    _, journal = yield from read_run(store, queue, id)
+    return [_step(journal, entry, {}) for entry in preview(journal, rewind_to) if entry.asked.kind in _KINDS]
+
+
+def _phase(task: TaskInfo, journal: Journal, is_held: bool) -> Phase | None:
+    if task.ended:
+        return "undo failed" if journal.failing else None
+    if any(entry.told_to_stop and not entry.lost_race for entry in journal.open.values()):
+        return "stopping"
+    if journal.failing:
+        return "undoing"
+    if is_held:
+        return "held"
+    if journal.stop:
+        return "stopping" if journal.stop_is_pending and not journal.stop.spares else "cleaning up"
+    return None
 
 
 def stalled(store: Store, names: Iterable[str]) -> Operation[dict[str, str]]:
@@ -218,7 +263,8 @@ def timeline(
     shown, groups, is_live = _shown(journal), dict[int, list[Entry]](), task.ended is None
     for entry in shown:
         groups.setdefault(entry.asked.group, []).append(entry)
-    waiting = [entry for entry in shown if _STATES[entry.status] == "waiting"]
+    waiting = [entry for entry in shown if entry.state == "waiting" and not _is_rewound(journal, entry)]
+    held_since = yield from store.command("ZSCORE", store.queue_key(queue, "runs:held"), task.id)
     numbers = sorted({entry.asked.group for entry in waiting} if only_waiting else groups)
     numbers = numbers if before is None else [number for number in numbers if number < before]
     chosen = numbers[-last:] if last else numbers
@@ -232,19 +278,24 @@ def timeline(
     in_use = {task.queue, *(entry.asked.queue for entry in waiting if entry.asked.queue)}
     # Other waits come and go too quickly to be part of the version. See lua/signal.lua.
     position = f"-{len(journal.numbered)}" if signal_waits else ""
+    stopped_by = journal.stop.reason if journal.stop else None
     return Timeline(
         task=task,
         started_at=_moment(journal.started.at) if journal.started else None,
         ended_at=_moment(journal.ended.at) if journal.ended and not is_live else None,
         stages=[stages[number] for number in chosen],
         waiting_for=None if current is None else stages[current],
-        cancel_requested=is_live and (journal.cancel_count > 0 or task.cancel_requested),
+        cancel_requested=is_live and (stopped_by in ("cancel", "archive") or task.cancel_requested),
         unread_signals=[signal.name for signals in journal.signals.values() for signal in signals],
         journal_bytes=journal.size,
         version=f"{journal.signal_count}{position}",
         earlier_stages=len(numbers) - len(chosen),
-        awaited_signals=list(
-            dict.fromkeys(e.asked.name for e in signal_waits if not _is_answered(journal, e))
-        ),
+        awaited_signals=list(dict.fromkeys(e.asked.name for e in signal_waits if not _answer(journal, e))),
         stalled_queues=(yield from stalled(store, in_use)) if is_live and not only_waiting else {},
+        phase=_phase(task, journal, held_since is not None),
+        stopped_by=stopped_by,
+        undoing_after=journal.failing.error if journal.failing else None,
+        needs_choice=task.state is TaskState.ARCHIVED and journal.needs_choice,
+        set_aside=[SetAsideSignal(s.name, s.value, _moment(s.at), error) for s, error in journal.set_aside],
+        restarts=journal.restarts,
     )

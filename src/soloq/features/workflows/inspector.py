@@ -169,24 +169,61 @@ class RunMethods(Scoped):
 
     @operation
     def signal_run(
-        self, queue: str, run_id: str, name: str, value: Any = None, *, version: str | None = None
-    ) -> Operation[None]:
-        """Send a run a signal, whose value goes as JSON. Raises TaskStateError if the run has ended.
+        self,
+        queue: str,
+        run_id: str,
+        name: str,
+        value: Any = None,
+        *,
+        id: str | None = None,
+        version: str | None = None,
+    ) -> Operation[bool]:
+        """Send a run a signal. Raises TaskStateError if the run has ended.
 
-        With the `version` of a Timeline, it also raises that if the run has had another signal since, or
-        has left the wait for a signal that the timeline showed. So two people cannot both answer one wait.
+        Args:
+            queue: The run's queue.
+            run_id: The run's task id.
+            name: The name that the run gives to `flow.signal`.
+            value: It is encoded as a task's argument is.
+            id: A run takes a signal with this id only once. For a repeat, this returns False.
+            version: That of a `Timeline`. The signal is refused if the run has had another since, or has left
+                the wait that the timeline showed. So two people cannot both answer one wait.
         """
         queue, run_id = checks.name("queue", queue), checks.name("run_id", run_id)
-        return runs.signal(
-            self.store, queue, run_id, name, value, version and checks.name("version", version)
-        )
+        version = checks.optional_name("version", version or None)
+        return runs.signal(self.store, queue, run_id, name, value, version, signal_id=id)
 
     @operation
     def cancel_run(self, queue: str, run_id: str, *, force: bool = False) -> Operation[None]:
-        """Cancel a run, and let it clean up however often this is called. `force` ends it without that."""
+        """Cancel a run. It stops its steps, cleans up and runs its undos. `force` skips all that."""
         return runs.cancel(
             self.store, checks.name("queue", queue), checks.name("run_id", run_id), force=force
         )
+
+    @operation
+    def resume_run(self, queue: str, run_id: str) -> Operation[None]:
+        """Run an archived run again from where it failed, even if it has run clean-up of its own.
+
+        Steps that were undone run again too. `steps_to_repeat` shows them all first.
+        """
+        return runs.run_again(self.store, checks.name("queue", queue), checks.name("run_id", run_id))
+
+    @operation
+    def rewind_run(self, queue: str, run_id: str, step: int) -> Operation[None]:
+        """Run a run that has ended again from the step with this number, even if that step succeeded.
+
+        From there on all is new: the steps' ids, `flow.uuid()` values and signals. No undo runs.
+        """
+        queue, run_id = checks.name("queue", queue), checks.name("run_id", run_id)
+        return runs.run_again(self.store, queue, run_id, rewind_to=validation.count("step", step))
+
+    @operation
+    def steps_to_repeat(
+        self, queue: str, run_id: str, rewind_to: int | None = None
+    ) -> Operation[list[StepInfo]]:
+        """The steps that `resume_run` would do again, or with a step's number, `rewind_run`."""
+        step = None if rewind_to is None else validation.count("rewind_to", rewind_to)
+        return views.repeated(self.store, checks.name("queue", queue), checks.name("run_id", run_id), step)
 
 
 def _watchers(found: list[runs.Watch]) -> list[Watcher]:

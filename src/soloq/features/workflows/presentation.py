@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
 
 from soloq.errors import TaskNotFoundError, UsageError
-from soloq.features.workflows.timeline import Stage, StepInfo, Timeline, Watcher
+from soloq.features.workflows.timeline import SetAsideSignal, Stage, StepInfo, Timeline, Watcher
 from soloq.info import TaskInfo, WaitReason
 from soloq.model import typed_input
 from soloq.model.validation import brief
@@ -37,6 +38,7 @@ RUN_TONES = {
     "waiting": "active",
     "held": "retry",
     "stopping": "retry",
+    "cleaning up": "retry",
     "undoing": "retry",
     "failed": "archived",
     "undo failed": "archived",
@@ -45,6 +47,9 @@ RUN_TONES = {
 }
 """The same for the states of a run that a task does not have."""
 
+_STOPS = {"cancel": "was cancelled", "archive": "was archived by hand", "deadline": "passed its deadline"}
+_STATES_BY_ERROR = {("retry", "RunHeldError"): "held", ("archived", "UndoFailedError"): "undo failed"}
+_REPEATS_SHOWN = 8
 _STALLS = {"paused": "is paused", "no worker": "has no worker"}
 _NAMES_SHOWN = 3
 _RUNS_SHOWN = 20
@@ -74,11 +79,34 @@ def step_title(step: StepInfo) -> str:
         return (
             f"sleep for {display.duration(((step.until or step.asked_at) - step.asked_at).total_seconds())}"
         )
+    if step.kind == "race":
+        return f"first of {', '.join(step.name.splitlines())}"
     return f"signal {quoted(step.name)}" if step.kind == "signal" else display.cut_middle(step.name, 100)
+
+
+def marks(step: StepInfo) -> list[str]:
+    """What sets a step apart from one that was simply awaited."""
+    found = [
+        step.undoes is not None and f"undoes step {step.undoes:,}",
+        "detached" if step.kind == "detached" else step.started and "started",
+        step.origin in ("joined", "replaced") and step.origin,
+        step.signal_id and f"id {display.cut_middle(step.signal_id, 60)}",
+        "undone" if step.undone else step.undo and "has an undo",
+        step.rewound and "rewound",
+    ]
+    return [mark for mark in found if isinstance(mark, str) and mark]
+
+
+def stage_marks(stage: Stage) -> list[str]:
+    """Those that its steps share."""
+    shared = [mark for mark in marks(stage.steps[0]) if all(mark in marks(step) for step in stage.steps)]
+    return ["undo", *shared] if stage.kind == "undo" and stage.size > 1 else shared
 
 
 def title(stage: Stage) -> str:
     """What was awaited: tasks by their types, sleeps and signals."""
+    if stage.race:
+        return display.one_line(f"first of {', '.join(stage.race)}")
     titles = {step.name: step_title(step) for step in stage.steps}
     names = ", ".join(
         titles.get(name) or display.cut_middle(name, 100) for name in stage.names[:_NAMES_SHOWN]
@@ -107,6 +135,8 @@ def step_state(step: StepInfo) -> str:
     """While the run waits for a task, the task's own state says more."""
     if step.is_child and step.task_state == "scheduled":
         return "waiting"
+    if step.lost_race and step.state == "cancelled":
+        return "lost the race"
     return "answered" if step.answered else str(step.task_state or state_name(step.state))
 
 
@@ -143,6 +173,8 @@ def step_summary(step: StepInfo) -> str:
 
 def summary(stage: Stage) -> tuple[str, str, str]:
     """A stage's state, the tone of that, and its outcome."""
+    if stage.winner:
+        return state_name(stage.state), TONES[stage.state], f"{stage.winner} won"
     if stage.size > 1:
         return state_name(stage.state), TONES[stage.state], counts(stage)
     step = stage.steps[0]
@@ -151,6 +183,8 @@ def summary(stage: Stage) -> tuple[str, str, str]:
 
 def _wait(stage: Stage) -> str:
     step = stage.steps[0]
+    if stage.race:
+        return f"waits for the {title(stage)}"
     if stage.size > 1:
         share = f"{stage.counts['waiting']:,} of {stage.size:,} steps"
         return f"waits for {share}: {title(stage)}" + (f" ({doing})" if (doing := under_way(stage)) else "")
@@ -164,16 +198,32 @@ def _wait(stage: Stage) -> str:
 
 def state_of(task: TaskInfo) -> str:
     """Redis keeps a waiting run as a scheduled task, and a failed one as archived."""
+    if state := _STATES_BY_ERROR.get((task.state, (task.last_error or "").partition(":")[0])):
+        return state
     if task.state == "archived":
         return "archived by hand" if task.ended == "archived" else str(task.ended)
     return "waiting" if task.waits_for is WaitReason.WORKFLOW else str(task.state)
 
 
+def run_state(run: Timeline) -> str:
+    return run.phase or state_of(run.task)
+
+
+def _own_standing(task: TaskInfo) -> str:
+    state, said = state_of(task), display.standing(task)
+    return "is held" if state == "held" else f"undo {said}" if state == "undo failed" else said
+
+
 def activity(run: Timeline) -> str:
     """What a run does or waits for now, in a few words."""
     if run.waiting_for is None or run.task.waits_for is not WaitReason.WORKFLOW:
-        return display.standing(run.task)
-    return f"{'was cancelled, and ' * run.cancel_requested}{_wait(run.waiting_for)}"
+        said = _own_standing(run.task)
+    elif run.phase == "stopping":
+        said = "waits for its steps to stop"
+    else:
+        said = _wait(run.waiting_for) + " to undo its work" * (run.phase == "undoing")
+    cause = _STOPS[run.stopped_by] if run.stopped_by else "has failed" if run.phase == "undoing" else None
+    return f"{cause}, and {'is ready to go on' if said == 'ready' else said}" if cause else said
 
 
 def standing(run: Timeline) -> str:
@@ -184,7 +234,7 @@ def _with_stall(said: str, task: TaskInfo, stalled: Mapping[str, str]) -> str:
     """A run that cannot start does not read as ready."""
     if task.ended or task.state == "active" or not (why := stalled.get(task.queue)):
         return said
-    return f"{'cannot go on' if task.state == 'pending' else said}; its queue {_STALLS[why]}"
+    return f"{'cannot go on' if said == 'ready' else said}; its queue {_STALLS[why]}"
 
 
 def stalls(run: Timeline) -> list[str]:
@@ -205,7 +255,7 @@ class Row(NamedTuple):
 
 
 def row_of(task: TaskInfo, timeline: Callable[..., Timeline], stalled: Mapping[str, str]) -> Row:
-    said, fraction = display.standing(task), None
+    said, fraction = _own_standing(task), None
     total = (task.progress.total or 0) if task.progress else 0
     if task.waits_for is WaitReason.WORKFLOW and task.progress and total > _MOST_STEPS_READ:
         left = total - task.progress.done
@@ -224,6 +274,34 @@ def row_of(task: TaskInfo, timeline: Callable[..., Timeline], stalled: Mapping[s
 def progress(task: TaskInfo) -> str:
     """Its tasks that have ended, of those asked for so far."""
     return f"{task.progress.done:,.0f} of {task.progress.total or 0:,.0f}" if task.progress else ""
+
+
+def advice(run: Timeline) -> str:
+    """What an operator must know before acting on this run, if anything."""
+    if run.phase == "held":
+        return (
+            "The workflow's code no longer matches this run, so it is held until it does. Put the old "
+            "code back, or guard the edit with flow.changed. A cancel runs its undos."
+        )
+    if run.phase == "undo failed":
+        return "An undo failed, and the older ones wait. Running the run again only finishes the undoing."
+    if run.needs_choice:
+        return (
+            "It ran clean-up of its own. To run it again, resume it where it failed, or rewind it to a step."
+        )
+    return f"It is being undone after: {error_line(run.undoing_after, 600)}" if run.undoing_after else ""
+
+
+def set_aside(signal: SetAsideSignal) -> str:
+    return f"{quoted(signal.name)} with {display.preview(signal.value)}: {error_line(signal.error)}"
+
+
+def repeats(steps: Sequence[StepInfo]) -> str:
+    """The steps that would run again, with alike ones counted together."""
+    alike = Counter((step_title(step), "undone" if step.undone else state_name(step.state)) for step in steps)
+    parts = [f"{name} ({f'{n:,} ' * (n > 1)}{state})" for (name, state), n in alike.items()]
+    more = sum(list(alike.values())[_REPEATS_SHOWN:])
+    return (", ".join(parts[:_REPEATS_SHOWN]) or "none") + (f" and {more:,} more" if more else "")
 
 
 def past_moment(text: str) -> datetime:

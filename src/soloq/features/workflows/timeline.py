@@ -8,8 +8,9 @@ from typing import Literal, TypeAlias
 
 from soloq.info import FailedAttempt, Progress, TaskInfo, TaskState
 
-StepKind: TypeAlias = Literal["task", "sleep", "signal"]
+StepKind: TypeAlias = Literal["task", "detached", "undo", "sleep", "signal", "race"]
 StepState: TypeAlias = Literal["waiting", "succeeded", "failed", "lost", "timed_out", "cancelled"]
+Phase: TypeAlias = Literal["held", "stopping", "cleaning up", "undoing", "undo failed"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -19,6 +20,7 @@ class StepInfo:
     number: int
     """It rises in the order in which the run asked for its steps."""
     kind: StepKind
+    """A "detached" step was only enqueued by `flow.start`. A "race" is a `flow.first` of earlier steps."""
     name: str
     """A task's type or a signal's name. Empty for a sleep."""
     state: StepState
@@ -30,15 +32,15 @@ class StepInfo:
     task_id: str | None
     task_state: TaskState | None
     """The present state of a task that the run still waits for."""
-    origin: Literal["created", "joined", "replaced"] | None
-    """Whether the step created its task, joined one that held its key, or replaced that one's arguments."""
+    origin: Literal["created", "joined", "replaced", "after"] | None
+    """Whether it created its task, or joined, replaced or came after the one that held its key."""
     result: bytes | None
     """A task's stored result, or a signal's value as JSON."""
     error: str | None
     """Why it failed. For a task that waits for a retry, its last error."""
     traceback: str | None
     arguments: bytes | None = None
-    """A task's payload, if it is still stored. Only `Inspector.run_step` gives it."""
+    """A task's payload. The run keeps a small one, and `Inspector.run_step` also looks in the task."""
     failures: tuple[FailedAttempt, ...] = ()
     """Its task's last failed attempts, oldest first."""
     progress: Progress | None = None
@@ -47,11 +49,23 @@ class StepInfo:
     """Whether it is a child run that has started, and that this run still waits for."""
     answered: bool = False
     """Whether it is a wait whose signal has come, and that no worker has dealt with yet."""
+    signal_id: str | None = None
+    """The `id` of the signal that answered it."""
+    started: bool = False
+    """Whether `flow.start` began it, so that the body went on meanwhile."""
+    lost_race: bool = False
+    undo: str | None = None
+    """The type of the task that undoes it."""
+    undone: bool = False
+    undoes: int | None = None
+    """For an undo, the number of its step."""
+    rewound: bool = False
+    """Whether the run has been rewound past it, so that it no longer counts."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stage:
-    """One await of a run: a single step, or the steps of a `flow.all`."""
+    """One await of a run: a single step, or the steps of a `flow.all` or a `flow.first`."""
 
     number: int
     """Pass it to `Inspector.run_steps` as `stage=`."""
@@ -76,6 +90,19 @@ class Stage:
     """The sum of its steps' `progress`."""
     fraction_done: float = 0
     """From 0 to 1. A step with a `progress` counts in part."""
+    race: list[str] = field(default_factory=list)
+    """For a `flow.first`, the names that it gave its members."""
+    winner: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SetAsideSignal:
+    """A signal that no wait took, because its value did not have the type that the run waited for."""
+
+    name: str
+    value: bytes
+    sent_at: datetime
+    error: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -101,6 +128,17 @@ class Timeline:
     """The names of the signals that it waits for, and that have not come."""
     stalled_queues: dict[str, str] = field(default_factory=dict)
     """Of its own queue and those of its open steps, the ones that are "paused" or have "no worker"."""
+    phase: Phase | None = None
+    """Set if it is held, or is on its way to a bad end. While "stopping", it waits for its steps to stop."""
+    stopped_by: Literal["cancel", "archive", "deadline"] | None = None
+    """What told it to stop, if it has not ended yet."""
+    undoing_after: str | None = None
+    """The error that it is being undone for."""
+    needs_choice: bool = False
+    """Whether it ran clean-up of its own, so that only `resume_run` or `rewind_run` runs it again."""
+    set_aside: list[SetAsideSignal] = field(default_factory=list)
+    restarts: int = 0
+    """How often it has restarted. The stages are those since the last time."""
 
 
 @dataclass(frozen=True, slots=True)
