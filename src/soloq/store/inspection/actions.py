@@ -24,6 +24,7 @@ from soloq.features.workflows import step_delivery
 from soloq.info import TaskState
 from soloq.model.json_call import as_json_call
 from soloq.model.options import Options
+from soloq.model.secrets import kept_marked
 from soloq.model.task import Task, key_name, trusted_task
 from soloq.model.task_actions import STATES_FOR, TASK_ACTIONS, Selection
 from soloq.model.task_filter import ALL_TASKS, TaskFilter
@@ -280,6 +281,8 @@ def edit(store: Store, queue: str, id: str, new: Task | bytes) -> Operation[None
             raise TaskStateError(f"cannot edit task {id!r} in queue {queue!r}: its message is unreadable.")
         if isinstance(new, Task) and new.type != message.type:
             raise UsageError(f"task {id!r} has the type {message.type!r}, not {new.type!r}: it cannot change")
+        if isinstance(new, bytes):
+            new = kept_marked(new, message.payload)
         old_name = text(key) if key else message.unique_key.removeprefix(store.queue_key(queue, "unique:"))
         name, label, canonical = _key_after_edit(message, old_name, rule, new) if old_name else ("", "", None)
         if name != old_name:
