@@ -20,7 +20,7 @@ from soloq.errors import (
     TaskStateError,
     UsageError,
 )
-from soloq.features.workflows import step_delivery
+from soloq.features.workflows import jobs as run_jobs
 from soloq.info import TaskState
 from soloq.model.json_call import as_json_call
 from soloq.model.options import Options
@@ -128,8 +128,6 @@ def on_ids(
     progress: OnProgress | None = None,
     **fields: Any,
 ) -> Operation[BulkResult]:
-    if action == "cancel":
-        yield from step_delivery.before_cancel(store, queue)
     result, position, request = BulkResult(), 0, request_for(store, action, **fields)
     while position < len(ids):
         batch = ids[position : position + MAX_BATCH]
@@ -192,8 +190,6 @@ def _on_places(
     fields: dict[str, Any],
     hold: str | None,
 ) -> Operation[BulkResult]:
-    if action == "cancel":
-        yield from step_delivery.before_cancel(store, queue)
     sizes, scope = yield from selection.scope(store, queue, action, state, group, where)
     result, seen, total = BulkResult(), 0, sum(sizes.values())
     common = (
@@ -205,7 +201,10 @@ def _on_places(
     requests = [request | part for each, request in places for part in _passes(action, each)]
     # A step may be met before the run that waits for it. So those that were needed get a second look.
     second_look = [request | {"needed": True} for _, request in places]
-    for request in requests:
+    first_passes = len(requests)
+    for number, request in enumerate(requests):
+        if number == first_passes:
+            yield from run_jobs.stop_steps(store, queue)
         cursor: list[bytes] | None = []
         while cursor is not None:
             reply = yield from _run_batch(store, _ON_STATE, queue, request, cursor, result.done)

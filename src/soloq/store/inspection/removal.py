@@ -46,7 +46,8 @@ def remove(store: Store, queue: str, *, force: bool, progress: OnProgress | None
             )
         total = deleted + info.size
         for state in _ORDER if force else [TaskState.COMPLETED]:
-            deleted += (yield from actions.on_state(store, queue, "delete", state, progress=on_batch)).done
+            result = yield from actions.on_state(store, queue, "delete", state, progress=on_batch, force=True)
+            deleted += result.done
         if force:
             # Otherwise the steps of its runs would go on in other queues.
             yield from run_jobs.release_all(store, queue)
