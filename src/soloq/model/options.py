@@ -10,7 +10,7 @@ from uuid import UUID
 
 import msgspec
 
-from soloq.errors import UsageError
+from soloq.errors import PayloadError, UsageError
 from soloq.model import celery_names, tenancy, validation
 from soloq.model.tenancy import FairKey, FairRule
 from soloq.model.unique import Unique
@@ -18,6 +18,7 @@ from soloq.model.validation import Duration
 
 RESERVED_HEADER_PREFIX = "soloq-"
 LARGEST_HEADERS = 64 * 1024
+LARGEST_SIGNAL = 2**20
 
 
 class TaskOptions(TypedDict, total=False):
@@ -61,6 +62,9 @@ class TaskOptions(TypedDict, total=False):
     """From -100 to 100, by default 0. Among the tasks of one fair key, higher runs first."""
     tags: str | Iterable[str] | None
     """Text by which you can find, count and cancel the task."""
+    signal: tuple[str, Any] | None
+    """For a workflow, a name and a value. It starts the run with that signal, or signals the run that
+    holds its key or id."""
 
 
 class Options(msgspec.Struct, frozen=True, gc=False):
@@ -86,6 +90,8 @@ class Options(msgspec.Struct, frozen=True, gc=False):
     tags: tuple[str, ...] = ()
     scheduled_for: float | None = None
     """The tick that a schedule enqueued the task for. Users do not set it."""
+    signal: tuple[str, int, str] | None = None
+    """The name, its CRC and the value as JSON."""
 
     def updated(self, given: Mapping[str, Any]) -> Options:
         changes = {}
@@ -105,6 +111,10 @@ class Options(msgspec.Struct, frozen=True, gc=False):
                 raise UsageError("fair= and fair_key= both set the fair key: give one")
             changes["fair_key"] = None
         options = msgspec.structs.replace(self, **changes)
+        if options.signal and options.group:
+            raise UsageError(
+                "signal= does not combine with group=, since a group's member never runs: drop one"
+            )
         unique = options.unique
         if isinstance(unique, Unique) and unique.policy != "unique" and (options.task_id or options.group):
             raise UsageError(
@@ -171,6 +181,22 @@ def _headers(value: object) -> dict[str, str]:
     return dict(value)
 
 
+def _signal(given: object) -> tuple[str, int, str]:
+    from soloq.features.workflows.values import encode_signal, signal_crc
+
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise UsageError(
+            f'signal= takes a name and a value, as in ("message", text), not {validation.brief(given)}'
+        )
+    name, data = validation.visible_name("a signal's name", given[0]), encode_signal(given[1])
+    if len(data) > LARGEST_SIGNAL:
+        raise PayloadError(
+            f"signal {name!r} has {len(data):,} bytes, past the limit of {LARGEST_SIGNAL:,} for signal=. "
+            "Store the data elsewhere and send its id."
+        )
+    return name, signal_crc(name), data.decode()
+
+
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "queue": validation.queue_name,
     "task_id": task_id,
@@ -189,4 +215,5 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "fair_key": tenancy.fair_key,
     "priority": tenancy.priority,
     "tags": tenancy.tags,
+    "signal": _signal,
 }

@@ -128,6 +128,7 @@ def _make_plan(type: str, options: Options) -> _Plan:
         delay=milliseconds(options.delay) or None,
         at=milliseconds(options.at) if options.at else None,
         group=options.group,
+        signal=options.signal,
     )
     if options.task_id:
         terms.chosen, terms.reuse, terms.type = True, options.reuse_id, type

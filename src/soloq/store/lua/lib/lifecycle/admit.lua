@@ -149,6 +149,7 @@ end
 
 -- Returns nothing if the task was created, and otherwise {outcome, the other's id, its state, when it frees}.
 local function admit(new_task, msg)
+  if new_task.signal then return require('workflows/hooks').start_or_signal(new_task, msg) end
   local id, name, group = new_task.id, new_task.name, new_task.group
   local same_id = new_task.chosen and not new_task.stored and tasks.load(id)
   local reuses = same_id and new_task.reuse and not tasks.LIVE[same_id.state]
