@@ -296,11 +296,15 @@ class Findings:
 
 @dataclass(frozen=True, slots=True)
 class FairKeyInfo:
-    """One fair key's share of a queue's pending tasks."""
+    """One fair key's share of a queue's backlog."""
 
     fair_key: str | None
     """None stands for the tasks that have no fair key."""
     pending: int
+    blocked: int
+    """Its tasks that wait for a limit or a uniqueness key."""
+    blocked_is_estimate: bool
+    """If the queue has over 500 such tasks, their count and their wait come from a sample."""
     oldest_age: float
     """How long the oldest of them has waited."""
 
