@@ -285,6 +285,7 @@ async def count_notes():
 """
 
 
+@pytest.mark.long
 def test_the_example_site_runs_under_manage_py_with_a_fresh_connection_for_each_task(tmp_path, url):
     site = shutil.copytree(Path(__file__).parents[2] / "examples" / "django_site", tmp_path / "site")
     with open(site / "notes" / "tasks.py", "a") as tasks_file:

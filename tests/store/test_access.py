@@ -90,6 +90,7 @@ def test_sentinel_works_over_tls_with_the_documented_users(tmp_path, certificate
         assert round_trip(f"{url}&username=app&password=hunter2&{trusting(certificate)}") == b"back"
 
 
+@pytest.mark.long
 def test_a_cluster_works_over_tls_with_the_documented_user(tmp_path, certificate):
     with ClusterSet(tmp_path, shards=2, tls=certificate) as cluster:
         for node in cluster.nodes:
@@ -98,6 +99,7 @@ def test_a_cluster_works_over_tls_with_the_documented_user(tmp_path, certificate
         assert round_trip(f"{url}?{trusting(certificate)}") == b"back"
 
 
+@pytest.mark.long
 def test_a_cluster_that_announces_addresses_is_checked_against_the_name_in_the_url(tmp_path):
     certificate = certificate_for("DNS:localhost", tmp_path)
     with ClusterSet(tmp_path, "cluster-announce-ip 127.0.0.1", shards=2, tls=certificate) as cluster:

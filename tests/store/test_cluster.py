@@ -9,6 +9,9 @@ from tests.support import audit
 from tests.support.servers import ClusterSet, calls_of, wait_for
 from tests.support.workers import serving
 
+# A Cluster with replicas takes seconds to start.
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def shared_cluster(tmp_path_factory):
@@ -27,7 +30,6 @@ def cluster(shared_cluster):
         assert audit.problems(primary.client()) == []
 
 
-@pytest.mark.long
 def test_every_feature_works_through_a_slot_migration_and_a_failover(cluster):
     def disturb():
         cluster.migrate(QUEUE)
@@ -37,7 +39,6 @@ def test_every_feature_works_through_a_slot_migration_and_a_failover(cluster):
     tour(cluster.url, disturb)
 
 
-@pytest.mark.long
 def test_a_slot_migration_and_a_failover_under_load_lose_nothing_and_rerun_nothing(cluster):
     with under_load(cluster.url) as load:
         cluster.migrate(QUEUE)
@@ -76,7 +77,6 @@ def test_a_wildcard_serves_queues_on_every_shard(cluster):
         assert len(inspector.redis_info()) == 3
 
 
-@pytest.mark.long
 def test_a_crashed_primary_loses_nothing_that_was_acknowledged(tmp_path):
     with ClusterSet(tmp_path, replicas=1, node_timeout=2) as cluster:
         app, primary = App(cluster.url, redis_timeout=50), cluster.primary(QUEUE)
@@ -102,7 +102,6 @@ def lists_every_replica(node):
         return all(len(shard) == 4 for shard in client.execute_command("CLUSTER", "SLOTS"))
 
 
-@pytest.mark.long
 def test_writes_wait_for_the_replica_even_where_info_is_forbidden(cluster):
     for node in cluster.nodes:
         node.client().execute_command("ACL SETUSER blind on >pw ~* &* +@all -info")
@@ -129,7 +128,6 @@ def test_where_wait_is_forbidden_or_turned_off_writes_go_on_without_it(cluster):
         assert sum("refuses WAIT" in each.text for each in Inspector(url).check_server()) == warnings
 
 
-@pytest.mark.long
 def test_a_crashed_replica_stops_counting(tmp_path):
     with (
         ClusterSet(tmp_path, shards=1, replicas=1, node_timeout=60) as cluster,

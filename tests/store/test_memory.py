@@ -55,6 +55,7 @@ def test_a_request_too_large_for_an_empty_server_is_named_as_the_cause(tmp_path)
             client.enqueue(Task("t", bytes(9_000_000)))
 
 
+@pytest.mark.long
 def test_each_shard_of_a_cluster_is_judged_by_its_own_memory(tmp_path):
     with ClusterSet(tmp_path, "maxmemory 10mb", "maxmemory-policy allkeys-lru", shards=2) as cluster:
         client = Client(cluster.url)

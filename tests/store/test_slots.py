@@ -31,6 +31,7 @@ def test_the_suites_guard_catches_a_command_on_two_slots(client):
         client.store.run(client.store.command("MGET", "asynq:{a}:x", "asynq:{b}:x"))
 
 
+@pytest.mark.long
 def test_every_feature_works_through_one_address_that_refuses_two_slots(tmp_path):
     with ClusterSet(tmp_path, shards=1) as cluster:
         tour(f"redis://{cluster.nodes[0].address}")
