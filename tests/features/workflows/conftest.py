@@ -1,5 +1,6 @@
 import pytest
 
+from soloq import current
 from soloq.features.workflows import bodies, runs
 from soloq.testing.queue import IsolatedQueue
 from tests.support import workflow_audit
@@ -44,3 +45,47 @@ def ran():
 def resume(app, handle, rewind_to=None):
     store = app.client.store
     store.run(runs.run_again(store, handle.queue, handle.id, rewind_to=rewind_to))
+
+
+class Shop:
+    """An order's steps, which note their effects in `ran`. A name in `broken` fails, and one in `slow` waits."""
+
+    def __init__(self, app, queue, ran):
+        self.app, self.broken, self.slow, self.ids = app, set(), set(), []
+
+        @app.task(name="do", queue=queue, max_retry=0)
+        def do(name: str) -> str:
+            ran.append(name)
+            self.ids.append((name, current().id))
+            assert name not in self.broken, f"{name} is broken"
+            return name.upper()
+
+        self.task = do
+
+    def __call__(self, name, **options):
+        return self.task.using(delay=100 * (name in self.slow), **options).run(name)
+
+    def charge(self):
+        return self("charge").with_undo(self("refund"))
+
+    def ids_of(self, name):
+        return [id for each, id in self.ids if each == name]
+
+    def workflow(self, body, **options):
+        return self.app.workflow(**{"name": "order", "retention": 600} | options)(body)
+
+
+@pytest.fixture
+def do(app, where, ran):
+    return Shop(app, where, ran)
+
+
+@pytest.fixture
+def wait(kit, drain):
+    """Lets some seconds pass, and does what is then due."""
+
+    def wait(seconds):
+        kit.advance(seconds)
+        drain()
+
+    return wait

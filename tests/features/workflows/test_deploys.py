@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 
+import pydantic
 import pytest
 
 from soloq import Task, UsageError, flow
@@ -266,3 +267,42 @@ def test_a_waiting_run_whose_arguments_are_edited_keeps_its_results(app, drain, 
     handle.signal("go")
     drain()
     assert (ran[2:], handle.info().state) == (["new"], "completed")
+
+
+class Old(pydantic.BaseModel):
+    street: str
+
+
+class New(pydantic.BaseModel):
+    street: str
+    floor: int = 0
+
+
+New.__name__ = "Old"
+
+
+@pytest.mark.parametrize("edit", ["adds an alias", "removes an alias", "adds a field", "spells out a default"])
+def test_calls_that_are_equal_for_a_uniqueness_key_are_the_same_step(new_app, ran, edit):
+    def version(is_new):
+        app, model = new_app(), New if is_new and edit == "adds a field" else Old
+
+        def send(address, copies: int = 1) -> None:
+            ran.append(copies)
+
+        send.__annotations__["address"] = model
+        has_alias = edit == ("adds an alias" if is_new else "removes an alias")
+        step = app.task(name="send", aliases=["post"] * has_alias)(send)
+
+        @app.workflow(name="run", retention=60)
+        async def run() -> None:
+            await step.run(model(street="x"), *[1] * (is_new and edit == "spells out a default"))
+            await flow.signal("go")
+
+        return run, IsolatedQueue(app, None)
+
+    (run, old), (_, new) = version(False), version(True)
+    handle = run.enqueue()
+    old.drain()
+    handle.signal("go")
+    new.drain()
+    assert (handle.info().state, ran) == ("completed", [1])
