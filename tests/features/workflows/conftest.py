@@ -48,7 +48,7 @@ def resume(app, handle, rewind_to=None):
 
 
 class Shop:
-    """An order's steps, which note their effects in `ran`. A name in `broken` fails, and one in `slow` waits."""
+    """Steps that note their effects in `ran`. A name in `broken` fails, and one in `slow` waits 100 s."""
 
     def __init__(self, app, queue, ran):
         self.app, self.broken, self.slow, self.ids = app, set(), set(), []

@@ -281,7 +281,9 @@ class New(pydantic.BaseModel):
 New.__name__ = "Old"
 
 
-@pytest.mark.parametrize("edit", ["adds an alias", "removes an alias", "adds a field", "spells out a default"])
+@pytest.mark.parametrize(
+    "edit", ["adds an alias", "removes an alias", "adds a field", "spells out a default"]
+)
 def test_calls_that_are_equal_for_a_uniqueness_key_are_the_same_step(new_app, ran, edit):
     def version(is_new):
         app, model = new_app(), New if is_new and edit == "adds a field" else Old

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from soloq import TaskFailedError, TaskStateError, flow
+from soloq.app.arguments import Results
 from soloq.testing.queue import IsolatedQueue
 from tests.features.workflows.conftest import Shop
 from tests.support.workers import Hand, burst
@@ -29,7 +30,10 @@ def test_a_cancel_waits_for_the_running_step_and_keeps_its_result(app, do, where
     charge.result = b'"R1"' if outcome == "complete" else None
     hand.settle(charge, outcome, retention=charge.message.retention)
     drain()
-    assert (ran, handle.info().ended) == (["apologize"] + ["refund R1"] * (outcome == "complete"), "cancelled")
+    assert (ran, handle.info().ended) == (
+        ["apologize"] + ["refund R1"] * (outcome == "complete"),
+        "cancelled",
+    )
 
 
 ENDINGS = {
@@ -197,7 +201,7 @@ async def with_a_bug(do):
 
 async def with_another_result(do):
     step = do.charge()
-    step.read = do.app.task(name="count")(count).definition.read_result
+    step.read = Results("do", count).read
     await step
 
 

@@ -37,7 +37,10 @@ def test_a_restart_keeps_the_id_key_watchers_and_signals_and_drops_the_rest(app,
             drain()
     with pytest.raises(DuplicateTaskError):
         chat.enqueue(7, [])
-    assert (len(handle.steps()), app.inspector.timeline("default", handle.id).journal_bytes < 600) == (2, True)
+    assert (len(handle.steps()), app.inspector.timeline("default", handle.id).journal_bytes < 600) == (
+        2,
+        True,
+    )
     handle.signal("n", 29)
     drain()
     assert (waiting.result(0), len(ran), len(set(do.ids))) == (list(range(30)), 30, 30)
@@ -58,7 +61,7 @@ def test_what_arrives_as_a_run_restarts_holds(app, do, ran, drain, event):
             return [await flow.signal("s") for _ in range(2)]
         await do.charge()
         await flow.signal("go")
-        await run.restart(1)
+        return await run.restart(1)
 
     handle = run.enqueue(0)
     drain()

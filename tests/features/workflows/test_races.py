@@ -28,7 +28,9 @@ def test_a_losing_step_is_cancelled_and_a_losing_wait_takes_no_signal(do, ran, d
 
 
 @pytest.mark.parametrize(("signal_after", "winner"), [(5, "signal"), (15, "sleep")])
-def test_the_earlier_side_wins_when_both_have_ended_and_stays_the_winner(do, kit, drain, signal_after, winner):
+def test_the_earlier_side_wins_when_both_have_ended_and_stays_the_winner(
+    do, kit, drain, signal_after, winner
+):
     @do.workflow
     async def run() -> list[str]:
         first, _ = await flow.first(sleep=flow.sleep(10), signal=flow.signal("s"))

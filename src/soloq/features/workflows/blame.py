@@ -53,6 +53,8 @@ class Blame:
             for entries in {id(each.failed): each.failed for each in blamed}.values()
             for entry in entries
         ]
+        # A step that lost a race may have succeeded since.
+        failed = [entry for entry in failed if entry.status != "ok" or entry.asked.kind == "race"]
         # If a step failed while it cleaned up after a timeout, only the clean-up is repeated.
         if any(entry.asked.kind == "task" for entry in failed):
             failed = [entry for entry in failed if entry.status != "timed_out"]

@@ -590,7 +590,7 @@ class Replay:
         name = race.data.decode()
         value, error = self._outcome(named[name])
         if error is not None:
-            raise self.raised(error, [race, *(e for e in _failed(members) if e.status != "open")])
+            raise self.raised(error, [race, *_failed(members)])
         return name, value
 
     def start(self, step: Step[Any], *, detach: bool) -> Awaiting:
