@@ -49,6 +49,8 @@ class Outcome(StrEnum):
     """A new task was stored."""
     REPLACED = "replaced"
     """A waiting task with the same key got the new arguments."""
+    SIGNALLED = "signalled"
+    """Under `signal=`, the run that holds the key or the id got the signal."""
     DUPLICATE = "duplicate"
     """Nothing was stored, because the uniqueness key is taken."""
     ID_CONFLICT = "id_conflict"
