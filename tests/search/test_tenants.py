@@ -2,7 +2,7 @@
 
 import pytest
 
-from soloq import Task, TaskFilter, Unique
+from soloq import Limit, Task, TaskFilter, Unique
 from soloq.info import TaskState
 from tests.support.workers import burst
 
@@ -160,6 +160,28 @@ def test_the_largest_fair_keys_come_with_their_counts_and_oldest_waits(client, h
     ]
 
 
+def test_a_backlog_that_waits_for_a_limit_counts_too(app, inspector, advance):
+    ran = []
+
+    @app.task(fair="customer", limit=Limit("api", rate=1, per=600, by="customer"))
+    async def call(customer: str) -> None:
+        ran.append(customer)
+
+    app.client.enqueue_many(call.task(name) for name in ["acme"] * 31 + ["globex"] * 11)
+    burst(app)
+    advance(100)
+    rows = [
+        (k.fair_key, k.pending, k.blocked, k.blocked_is_estimate, round(k.oldest_age, -2))
+        for k in inspector.fair_keys(Q)
+    ]
+    assert rows == [("acme", 0, 30, False, 100), ("globex", 0, 10, False, 100)]
+    backlog(app.client, 1500, fair_key="initech", unique=Unique.serial())
+    largest = inspector.fair_keys(Q)[0]
+    assert (largest.fair_key, largest.pending, largest.blocked_is_estimate) == ("initech", 1, True)
+    assert abs(largest.blocked - 1499) < 10
+    assert inspector.apply_all("cancel", Q, where=ACME).done == 30
+
+
 def test_the_command_line_shows_lists_and_cancels_a_tenant(tenants, soloq):
     assert [row["pending"] for row in soloq.json("task fair-keys")] == [1, 1]
     assert "acme corp" in soloq("task fair-keys").stdout
@@ -170,8 +192,8 @@ def test_the_command_line_shows_lists_and_cancels_a_tenant(tenants, soloq):
 def test_the_dashboard_shows_lists_and_cancels_a_tenant(tenants, visitor, inspector):
     page = visitor.open("/queue", queue=Q)
     assert [row[:3] for row in page.part("fair-keys").rows()] == [
-        ["acme", "1", "50%"],
-        ["acme corp", "1", "50%"],
+        ["acme", "1", "0"],
+        ["acme corp", "1", "0"],
     ]
     page = page.follow("acme")
     assert [row[1] for row in page.part("tasks").rows()] == ["acme pending"]

@@ -155,14 +155,17 @@ def find(inspector: Inspector, text: str, queues: tuple[str, ...], size: int, as
 @click.option("--size", type=click.IntRange(1, 100), default=10, show_default=True, help="The most to show.")
 @inspecting
 def fair_keys(inspector: Inspector, queue: str, size: int, as_json: bool) -> None:
-    """Show whose tasks fill a queue: the fair keys with the most pending tasks."""
+    """Show whose tasks fill a queue: the fair keys with the most pending or blocked tasks."""
     largest = inspector.fair_keys(queue, size)
     if as_json:
         output.print_json(largest)
         return
-    rows = [[each.fair_key, each.pending, display.duration(each.oldest_age)] for each in largest]
-    empty = f"No pending task in queue {queue!r} has a fair key."
-    output.print_table(["fair key", "pending", "oldest wait"], rows, empty)
+    rows = [
+        [each.fair_key, each.pending, display.blocked(each), display.duration(each.oldest_age)]
+        for each in largest
+    ]
+    empty = f"No pending or blocked task in queue {queue!r} has a fair key."
+    output.print_table(["fair key", "pending", "blocked", "oldest wait"], rows, empty)
 
 
 @click.command()

@@ -108,9 +108,9 @@ class SearchMethods(Scoped):
 
     @operation
     def fair_keys(self, queue: str, limit: int = 10) -> Operation[list[FairKeyInfo]]:
-        """The fair keys with the most pending tasks, and their longest waits. It does not read each task.
+        """The fair keys with the most pending or blocked tasks, and their longest waits.
 
-        Among over 500 keys, one that has less than a 500th of the tasks may be missed.
+        It does not read each task, so a key that has less than a 500th of them may be missed.
 
         Args:
             queue: The queue's name.

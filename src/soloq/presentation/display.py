@@ -97,10 +97,16 @@ def not_searched(findings: Findings) -> str:
     return f"Not searched: {'; '.join(findings.not_searched)}."
 
 
+def blocked(share: FairKeyInfo) -> str:
+    return f"{'~' * share.blocked_is_estimate}{share.blocked:,}"
+
+
 def fair_keys(largest: Sequence[FairKeyInfo]) -> str:
     """The largest fair keys on one line. Empty if there are none."""
     said = [
-        f"{cut_middle(k.fair_key or '(none)', 32)} {k.pending:,} ({duration(k.oldest_age)})" for k in largest
+        f"{cut_middle(each.fair_key or '(none)', 32)} {'~' * each.blocked_is_estimate}"
+        f"{each.pending + each.blocked:,} ({duration(each.oldest_age)})"
+        for each in largest
     ]
     return f"Largest fair keys, with their oldest waits: {', '.join(said)}" if said else ""
 

@@ -20,9 +20,13 @@ _HOLD = Script("inspect/hold")
 
 
 def largest(store: Store, queue: str, limit: int) -> Operation[list[FairKeyInfo]]:
-    rows = yield from store.call(_FAIR_KEYS, store.queue_key(queue), {"limit": limit})
-    found = [FairKeyInfo(text(key) or None, count, max(ms, 0) / 1000) for key, count, ms in rows if count]
-    return sorted(found, key=lambda each: (-each.pending, -each.oldest_age))[:limit]
+    is_estimate, *rows = yield from store.call(_FAIR_KEYS, store.queue_key(queue), {"limit": limit})
+    found = [
+        FairKeyInfo(text(key) or None, pending, blocked, bool(is_estimate and blocked), max(ms, 0) / 1000)
+        for key, pending, blocked, ms in rows
+        if pending or blocked
+    ]
+    return sorted(found, key=lambda each: (-each.pending - each.blocked, -each.oldest_age))[:limit]
 
 
 def holding(
