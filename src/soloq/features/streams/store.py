@@ -57,15 +57,14 @@ def write(
 
 def relay(store: Store, queue: str, run_queue: str) -> Operation[None]:
     """Move the events that wait in `queue` to their runs in `run_queue`. Safe beside other callers."""
-    delivered, until = 0, None
-    while True:
-        request = run_queue, delivered, until
-        parcels, until = yield from store.call(_RELAY_OUT, store.queue_key(queue), request)
-        if not parcels:
-            return
-        delivered, onward = yield from store.call(_RELAY_IN, store.queue_key(run_queue), queue, parcels)
-        for name in onward:
-            yield from relay(store, run_queue, name.decode())
+    base, run_base, onward = store.queue_key(queue), store.queue_key(run_queue), set[bytes]()
+    parcels, until = yield from store.call(_RELAY_OUT, base, (run_queue, 0, None))
+    while parcels:
+        delivered, queues = yield from store.call(_RELAY_IN, run_base, queue, parcels)
+        onward.update(queues)
+        parcels, _ = yield from store.call(_RELAY_OUT, base, (run_queue, delivered, until))
+    for name in onward:
+        yield from relay(store, run_queue, name.decode())
 
 
 def read(

@@ -9,8 +9,10 @@ local taken = tonumber(call('HGET', Q .. 'relayed', request)) or 0
 local number, run_id, entries
 for index = 2, #ARGV do
   number, run_id, entries = cmsgpack.unpack(ARGV[index])
-  local target, queue = routing.destination(run_id)
-  if number > taken then routing.send(target, queue, entries) elseif queue ~= '' then routing.note_relay(queue) end
+  if number > taken then
+    local target, queue = routing.destination(run_id)
+    routing.send(target, queue, entries)
+  end
 end
 call('HSET', Q .. 'relayed', request, int_string(math.max(taken, number)))
 call('EXPIRE', Q .. 'relayed', constants.STREAM_KEPT_IDLE)
