@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from hashlib import md5
 
 import msgspec
 
-from soloq.model import canonical
+from soloq.model import canonical, secrets
 
 ALL_VALUES = "*"
 """In place of a digest, it stands for the whole limit."""
@@ -69,8 +70,10 @@ class LimitInfo:
 
 def digest_and_label(values: Sequence[object]) -> tuple[str, str]:
     """The name of these values in Redis's keys, and the text that people see. Equal values share both."""
-    encoded = canonical.encode(list(values), by_class=False)
-    text = encoded.decode()
+    encode = partial(canonical.encode, by_class=False)
+    marked = secrets.marking(encode, list(values))
+    encoded = encode(list(values)) if secrets.MARK in marked else marked
+    text = secrets.concealed(encoded.decode(), marked)
     if len(values) == 1:
         text = text[1:-1]
         if text.startswith('"') and parse_label(bare := msgspec.json.decode(text)) == bare != "":
