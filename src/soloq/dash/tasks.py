@@ -122,7 +122,7 @@ class TasksScreen(LiveScreen):
         if self._search is None:
             place = store, self._queue, TaskState(self._state), self._group, self._where
             self._search = LiveSearch(
-                partial(TaskSearch, *place, keep=MATCHES_KEPT, by_error=self._lists_errors, loosen=True)
+                partial(TaskSearch, *place, keep=MATCHES_KEPT, by_error=self._lists_errors)
             )
         search = await store.arun(self._search.advance())
         self.searching = not search.complete

@@ -67,11 +67,6 @@ STATES_FOR = {name: action.states for name, action in TASK_ACTIONS.items()} | {
     "reschedule": ("pending", "scheduled", "retry")
 }
 """The states in which a task allows each action."""
-STATES_BY_TAG = {
-    name: tuple(state for state in states if state != "completed" or name == "delete")
-    for name, states in STATES_FOR.items()
-}
-"""Those that an action on a tag covers when no state is named. Work that succeeded is not done again."""
 
 
 @dataclass(frozen=True, slots=True)

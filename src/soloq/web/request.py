@@ -23,7 +23,7 @@ from soloq.model.task_filter import FILTER_FIELDS, TaskFilter
 from soloq.presentation import actions as words
 from soloq.presentation import blockers, display, servers
 from soloq.presentation.recorder import Recorder
-from soloq.web.history import History
+from soloq.web.charts import History
 from soloq.web.searches import Searches
 
 log = logging.getLogger("soloq.web")

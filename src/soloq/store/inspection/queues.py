@@ -50,7 +50,7 @@ def overview(store: Store, *, memory: bool) -> Operation[Overview]:
 
 def _backlogs(rows: list[Any], parked: int) -> dict[str, Backlog]:
     found = {text(reason): Backlog(n, ms / 1000, type and text(type)) for reason, n, ms, type in rows}
-    # The scheduled set knows of every task that waits for a key, whichever version parked it.
+    # The scheduled set knows of every task that waits for a key. The index of waits may not.
     found["key"] = Backlog(parked, found["key"].oldest_age if "key" in found else 0)
     return {reason: backlog for reason, backlog in found.items() if backlog.count}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from soloq.errors import TaskStateError
 from soloq.info import TaskState
-from soloq.model.task_actions import STATES_BY_TAG, Selection
+from soloq.model.task_actions import STATES_FOR, Selection
 from soloq.model.task_filter import TaskFilter
 from soloq.snapshots import OnProgress
 from soloq.store.connection.operation import Operation
@@ -29,7 +29,11 @@ def scope(
     if state:
         return sizes, shared
     # A running task cannot be archived or deleted, and the caller must hear that one is left.
-    covered = dict.fromkeys(STATES_BY_TAG[action], True) | {"active": action != "run"}
+    # Work that succeeded is not done again, nor made to look failed.
+    covered = dict.fromkeys(STATES_FOR[action], True) | {
+        "active": action != "run",
+        "completed": action == "delete",
+    }
     sizes = {place: size for place, size in sizes.items() if place[0] is None or covered.get(place[0])}
     return sizes, shared | {"states": covered}
 
