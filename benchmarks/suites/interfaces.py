@@ -201,6 +201,10 @@ def chain(user: User, size: int) -> Timings:
     cli=("`soloq task list`, for a tag of 20", FIXED),
     api=("the API's first page of a tag that all have", FIXED),
     search=("search their payloads", LINEAR),
+    count=("count a tag that all have", FIXED),
+    largest=("`soloq task fair-keys`", FIXED),
+    everywhere=("`search_all`", LINEAR),
+    find=("`soloq task find`", LINEAR),
     doctor=("`diagnose()`", LINEAR),
     cancel=("cancel all by tag", LINEAR),
 )
@@ -213,6 +217,10 @@ def tenants(user: User, size: int) -> Timings:
     yield "cli", user.command("task list --tag upload:0")
     yield "api", user.page(f"/api/tasks?queue={QUEUE}&state=pending&tag=all")
     yield "search", read(lambda: expect(inspector.search(QUEUE, "pending", TaskFilter(text="zz")).total, 0))
+    yield "count", read(lambda: expect(inspector.count(QUEUE, "pending", tag="all"), size))
+    yield "largest", user.command("task fair-keys")
+    yield "everywhere", read(lambda: expect(inspector.search_all("zz").total, 0))
+    yield "find", user.command("task find 1042")
     yield "doctor", user.doctor()
     yield "cancel", once(lambda: expect(inspector.apply_all("cancel", QUEUE, tag="all").done, size))
 
