@@ -106,7 +106,7 @@ def handle_for(
 
 
 def raise_if_refused(task: Task, conflict: EnqueueConflict) -> None:
-    if conflict.outcome is not Outcome.REPLACED and task.options.if_duplicate == "raise":
+    if conflict.outcome not in (Outcome.REPLACED, Outcome.SIGNALLED) and task.options.if_duplicate == "raise":
         raise conflict_error(task.type, task.options.queue, conflict)
 
 
