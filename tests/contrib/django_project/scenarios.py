@@ -69,16 +69,11 @@ def reset():
 
 
 def before_the_migration():
-    found = checks.run_checks(databases=["lite"])
-    assert [(each.id, "migrate soloq --database lite" in each.hint) for each in found] == [
-        ("soloq.W002", True)
-    ]
     with pytest.raises(soloq.UsageError, match=r"Run `manage\.py migrate soloq --database lite`"):
         enqueue_on_commit.using("lite")(record, "a", 1)
     migrate("lite")
     enqueue_on_commit.using("lite")(record, "a", 2)
     run_and_expect(["a2"])
-    assert checks.run_checks(databases=["lite"]) == []
 
 
 def settings_are_checked():
@@ -88,7 +83,9 @@ def settings_are_checked():
 
     assert checks.run_checks() == []
     with override_settings(DATABASE_ROUTERS=[NoSoloq()]):
-        assert [each.id for each in checks.run_checks()] == ["soloq.W001"]
+        assert checks.run_checks() == []
+        with pytest.raises(soloq.UsageError, match="Let DATABASE_ROUTERS allow"):
+            enqueue_on_commit(record, "a", 1)
     with patch.dict(connections["lite"].settings_dict, OPTIONS={}):
         (error,) = checks.run_checks()
         assert error.id == "soloq.E002" and '{"transaction_mode": "IMMEDIATE"}' in error.hint

@@ -17,7 +17,7 @@ from sqlalchemy import MetaData, create_engine, event
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
-from soloq import App, Task, Unique, UsageError
+from soloq import App, Task, Unique, UsageError, flow
 from soloq.contrib.sqlalchemy import add_outbox, enqueue_on_commit, outbox_status
 from soloq.features.outbox import service
 from soloq.features.outbox import store as outbox_store
@@ -486,6 +486,34 @@ def test_a_workflow_starts_through_the_outbox(shop):
         shop.commit(fulfil, 7)
     burst(shop.app)
     assert shop.ran == [(7, 1), (7, 2)]
+
+
+def test_signals_that_start_a_run_arrive_once_and_in_order(shop):
+    @shop.app.workflow
+    async def chat() -> list[str]:
+        return [await flow.signal("message") for _ in range(3)]
+
+    def say(text):
+        shop.commit(chat.using(task_id="chat", signal=("message", text), retention=60))
+
+    with stranded():
+        say("first")
+    with replaced(Table, "mark_sent", lambda *_, **__: None):
+        say("zwölf")
+    say("last")
+    burst(shop.app)
+    assert (chat.handle("chat").result(timeout=5), shop.rows) == (["first", "zwölf", "last"], 0)
+
+
+def test_a_signal_that_its_run_refuses_is_logged(shop, caplog):
+    @shop.app.workflow(max_retry=0)
+    async def chat() -> None:
+        raise KeyError
+
+    chat.using(task_id="chat").enqueue()
+    burst(shop.app)
+    shop.commit(chat.using(task_id="chat", signal=("message", "late")))
+    assert "Signal 'message' is dropped: run 'chat'" in caplog.text
 
 
 def test_a_commit_needs_only_one_connection_of_the_pool(shop, new_app):

@@ -1,11 +1,15 @@
-"""What INSTALLED_APPS finds."""
+"""What INSTALLED_APPS finds: the app's set-up and its system checks."""
+
+from typing import Any
 
 from django.apps import AppConfig
 from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
 
 from soloq.app import scopes
-from soloq.contrib.django.checks import check_outbox, check_settings
-from soloq.contrib.django.project import adopt
+from soloq.contrib.django.outbox import obstacle
+from soloq.contrib.django.project import adopt, get_app
 
 
 class SoloqConfig(AppConfig):
@@ -14,7 +18,30 @@ class SoloqConfig(AppConfig):
     verbose_name = "soloq"
 
     def ready(self) -> None:
-        checks.register(check_settings)
-        checks.register(check_outbox, checks.Tags.database)
+        checks.register(_check_settings)
         # An App that the project makes for itself needs the same care as `get_app()`.
         scopes.for_every_app(adopt)
+
+
+def _check_settings(**_: object) -> list[Any]:
+    try:
+        get_app()
+    except ImproperlyConfigured as error:
+        return [checks.Error(str(error), id="soloq.E001")]
+    return [
+        checks.Error(
+            f"Workers write to the SQLite database {alias!r}, so your own transactions could fail with "
+            '"database is locked".',
+            hint=f'Add "OPTIONS": {{"transaction_mode": "IMMEDIATE"}} to DATABASES[{alias!r}].',
+            id="soloq.E002",
+        )
+        for alias in connections
+        if _fails_beside_a_writer(connections[alias]) and not obstacle(alias)
+    ]
+
+
+def _fails_beside_a_writer(connection: Any) -> bool:
+    """In SQLite's default mode, a transaction that has read cannot wait for another writer."""
+    name, options = str(connection.settings_dict["NAME"]), connection.settings_dict["OPTIONS"]
+    is_file = connection.vendor == "sqlite" and name != ":memory:" and "mode=memory" not in name
+    return is_file and str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE")

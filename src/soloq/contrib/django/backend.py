@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from asgiref.sync import sync_to_async
-from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.tasks import Task as DjangoTask
 from django.tasks import TaskResult, TaskResultStatus
@@ -27,8 +26,6 @@ from soloq.contrib.django.calls import (
     spelling_of,
     undated,
 )
-from soloq.contrib.django.checks import check_default_database
-from soloq.contrib.django.outbox import APP_NAME
 from soloq.contrib.django.project import BackendWithApp, app_for, backend_of, making_app, options_for
 from soloq.contrib.django.results import Record, return_value_of, stored_result, task_result
 from soloq.contrib.django.routes import DjangoRoutes
@@ -74,10 +71,6 @@ class Backend(BaseTaskBackend, BackendWithApp):
         if limit := getattr(task, "worker_options", {}).get("limit"):
             self.app.limits.add(limit, type_of(task), signature_of(task).names)
             cast(DjangoRoutes, self.app.routes).with_limits.add(type_of(task))
-
-    def check(self, **kwargs: Any) -> list[Any]:
-        """Run soloq's database check, which Django skips if soloq is not in INSTALLED_APPS."""
-        return [] if apps.is_installed(APP_NAME) else check_default_database()
 
     def prepare(self, task: DjangoTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Task:
         """Build the soloq task for a call of a Django task."""

@@ -14,6 +14,7 @@ from soloq.app.app import App
 from soloq.client.client import Client
 from soloq.contrib.deferred import add_relay
 from soloq.contrib.django.internals import is_open, is_pooled
+from soloq.errors import UsageError
 from soloq.features.outbox.declaration import Outbox, with_suffix
 from soloq.features.outbox.table import DIALECTS, TABLE_NAME, Table
 
@@ -56,10 +57,6 @@ def obstacle(alias: str) -> str | None:
     return None
 
 
-def migration_remedy(alias: str) -> str:
-    return f"Run `manage.py migrate soloq --database {alias}` to create the table {TABLE_NAME}."
-
-
 class DjangoTable(Table):
     """On the calling thread's connection.
 
@@ -83,6 +80,14 @@ class DjangoTable(Table):
     @property
     def in_transaction(self) -> bool:
         return not self.connection.get_autocommit()
+
+    def require(self) -> None:
+        """Raises, with the remedy, unless the table is there."""
+        alias = self.connection.alias
+        remedy = obstacle(alias)
+        if remedy or not self.exists():
+            remedy = remedy or f"Run `manage.py migrate soloq --database {alias}` to create its table."
+            raise UsageError(f"enqueue_on_commit has no outbox in database {alias!r}. {remedy}")
 
     def exists(self) -> bool:
         place = self.suffix, str(self.connection.settings_dict["NAME"])

@@ -18,7 +18,7 @@ from soloq.app.function import Enqueuer
 from soloq.client.client import Client
 from soloq.client.handle import TaskHandle
 from soloq.contrib.deferred import Deferred, defer
-from soloq.contrib.django.outbox import DjangoTable, migration_remedy, obstacle, outbox_for
+from soloq.contrib.django.outbox import DjangoTable, outbox_for
 from soloq.contrib.django.project import HAS_DJANGO_TASKS, backend_of
 from soloq.errors import UsageError
 from soloq.features.outbox.declaration import Outbox, Staged
@@ -94,8 +94,7 @@ def _on_commit(alias: str, deferred: Deferred, announce: _Announce | None) -> No
         raise UsageError("enqueue_on_commit needs the client of an App, whose workers relay its tasks.")
     table = DjangoTable(alias)
     try:
-        if remedy := obstacle(alias) or (None if table.exists() else migration_remedy(alias)):
-            raise UsageError(f"enqueue_on_commit has no outbox in database {alias!r}. {remedy}")
+        table.require()
         in_transaction = table.in_transaction
     except SynchronousOnlyOperation:
         raise SynchronousOnlyOperation(

@@ -74,7 +74,9 @@ class Outbox:
         with run_enqueue_hooks(self.client.enqueue_hooks, [task]) as batch:
             entry = redis.Entry.of(self._store, task := batch.tasks[0])
         destination, queue, order_key = self.destination, task.options.queue, None
-        if name := entry.params.get("canonical") or entry.params.get("name"):
+        # Signals to one run keep their order too.
+        run_id = task.options.signal and task.options.task_id
+        if name := entry.params.get("canonical") or entry.params.get("name") or run_id:
             order_key = md5(f"{destination}\n{queue}\n{name}".encode(), usedforsecurity=False).hexdigest()
         destination = with_suffix(destination, suffix)
         row = NewRow(

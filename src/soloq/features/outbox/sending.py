@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from soloq.errors import OutcomeUnknownError, StoreFullError, StoreUnavailableError
 from soloq.features.outbox import store as redis
 from soloq.features.outbox.table import FAILURES_TO_SET_ASIDE, MAX_ROWS, NewRow, Row, Table, chunks
+from soloq.info import Outcome
 from soloq.model import validation
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.enqueue import EnqueueConflict
@@ -137,7 +138,15 @@ class Sender:
                 # A task that is too large for the free memory keeps its place until there is room.
                 self._failed(batch[0].row, str(error), keeps_place=isinstance(error, StoreFullError))
             return
-        self.outcomes.update(zip([each.row.token for each in batch], conflicts, strict=True))
+        for (row, params, _), conflict in zip(batch, conflicts, strict=True):
+            self.outcomes[row.token] = conflict
+            if (
+                conflict
+                and "signal" in params
+                and conflict.outcome in (Outcome.DUPLICATE, Outcome.ID_CONFLICT)
+            ):
+                message = "Signal %r is dropped: run %r has too many waiting signals, or has ended."
+                log.error(message, params["signal"][0], conflict.id)
 
     def _call(self, batch: Sequence[_Loaded]) -> Any:
         rows, messages = [(each.row.token, each.params) for each in batch], [each.message for each in batch]
