@@ -83,6 +83,14 @@ def test_a_held_run_is_listed_and_a_cancel_undoes_it(app, soloq, orders):
     assert app.inspector.run_counts()["default"] == {"live": 0, "held": 0, "failed": 1, "completed": 0}
 
 
+def test_a_held_run_leaves_the_list_once_the_code_matches(app, orders, advance):
+    orders.hold()
+    orders.skips_charge = False
+    advance(600)
+    orders.drain()
+    assert app.inspector.run_counts()["default"] == {"live": 0, "held": 0, "failed": 0, "completed": 1}
+
+
 def test_races_restarts_and_odd_signals_are_on_the_timeline(app, soloq, orders):
     @app.workflow
     async def chat(turn: int = 0) -> None:
@@ -117,7 +125,7 @@ def check(soloq, orders, url, monkeypatch, redis):
         orders.start("waiting", f"order{number}")
     monkeypatch.setattr(sys, "path", sys.path.copy())
 
-    def check(body, *, exits, returns=str, name="waiting"):
+    def check(body, *, exits, returns=str, name="waiting", needs_argument=False):
         new = App(url)
 
         def charge():
@@ -129,7 +137,10 @@ def check(soloq, orders, url, monkeypatch, redis):
         async def workflow() -> None:
             await body(step)
 
-        new.workflow(name=name)(workflow)
+        async def with_parameter(order: int) -> None:
+            await body(step)
+
+        new.workflow(name=name)(with_parameter if needs_argument else workflow)
         monkeypatch.setitem(sys.modules, "deploy", SimpleNamespace(app=new))
         before = redis.info("persistence")["rdb_changes_since_last_save"]
         said = soloq("workflow check deploy --url", url, exits=exits).stdout
@@ -169,7 +180,14 @@ def test_the_check_passes_code_that_matches(check, body):
 
 @pytest.mark.parametrize(
     ("body", "change"),
-    [(reordered, {}), (returns_early, {}), (inserts, {}), (same, {"returns": int}), (same, {"name": "new"})],
+    [
+        (reordered, {}),
+        (returns_early, {}),
+        (inserts, {}),
+        (same, {"returns": int}),
+        (same, {"name": "new"}),
+        (same, {"needs_argument": True}),
+    ],
 )
 def test_the_check_groups_the_runs_that_would_be_held(check, body, change):
     said = check(body, exits=1, **change)

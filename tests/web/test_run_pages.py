@@ -241,8 +241,8 @@ def test_a_step_that_is_gone_still_has_its_arguments_and_failed_attempts(app, vi
     assert '“packed” with "<i>soon</i>"' in page.part("set-aside").text
     step = page.follow("2 failed attempts")
     assert [row[-1] for row in step.part("failures").rows()] == [
-        "ConnectionError: timed out",
         "ConnectionError: refused",
+        "ConnectionError: timed out",
     ]
     assert "4711" in step.part("arguments").text
     assert "See its task" not in step.text

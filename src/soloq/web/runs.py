@@ -64,6 +64,11 @@ def steps(request: DashboardRequest, **window: Any) -> Page[StepInfo]:
     return replace(page, items=[_formatted(request, step) for step in page])
 
 
+def one_step(request: DashboardRequest) -> StepInfo:
+    queue, id = request.need("queue"), request.need("id")
+    return _formatted(request, request.inspector.run_step(queue, id, request.number("number", 0)))
+
+
 def _times(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:
     return runs.past_moment(since) if since else None, runs.past_moment(until) if until else None
 
@@ -181,7 +186,7 @@ def step_detail(request: DashboardRequest) -> Response:
         task = request.inspector.task(request.need("queue"), request.need("id"))
     except TaskNotFoundError as error:
         return _gone(request, error)
-    step = _formatted(request, request.inspector.run_step(task.queue, task.id, request.number("number", 0)))
+    step = one_step(request)
     if "part" in request.query:
         data = getattr(step, request.choice("part", ("arguments", "result")))
         headers = {"content-disposition": f'attachment; filename="{request.query["part"]}.bin"'}

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from soloq import Progress, TaskFilter, TaskNotFoundError, UsageError, flow
+from soloq import Progress, TaskFilter, TaskNotFoundError, TaskStateError, UsageError, flow
 from soloq.features.workflows import presentation, run_lists
 
 
@@ -84,10 +84,11 @@ def test_bad_arguments_are_refused(app, pipeline):
     assert app.inspector.watchers("default", "nobody") == []
 
 
-def test_pages_of_many_queues_are_in_order_of_time(app, pipeline, drain, redis):
+def test_pages_of_many_queues_are_in_order_of_time(app, pipeline, drain, redis, monkeypatch):
+    monkeypatch.setattr(run_lists, "MAX_BATCH", 50)
     store, queues = app.inspector.store, ["default", "second"]
     app.client.enqueue_many(
-        pipeline.using(queue=queues[n % 2], tags=[f"t{n % 3}"]).task(0) for n in range(1200)
+        pipeline.using(queue=queues[n % 2], tags=[f"t{n % 3}"]).task(0) for n in range(600)
     )
     drain()
     expected = []
@@ -99,9 +100,9 @@ def test_pages_of_many_queues_are_in_order_of_time(app, pipeline, drain, redis):
         expected += [(at, queue, id.decode()) for id, at in times.items()]
     expected = [id for *_, id in sorted(expected, reverse=True)]
 
-    for start in 0, 499, 501, 1190:
+    for start in 0, 49, 51, 333, 590:
         page = app.inspector.runs(cursor=start, size=20)
-        assert ([run.id for run in page], page.total) == (expected[start : start + 20], 1200)
+        assert ([run.id for run in page], page.total) == (expected[start : start + 20], 600)
     everything = app.inspector.runs(workflow=pipeline.name, size=2000)
     assert [run.id for run in everything] == expected
     tagged = [run.id for run in everything if run.tags == ("t1",)]
@@ -114,12 +115,13 @@ def test_pages_of_many_queues_are_in_order_of_time(app, pipeline, drain, redis):
         store, ["default"], "live", TaskFilter(text="pages"), run_lists.ANY_TIME, 2000
     )
     store.run(search.next_batch())
+    assert not search.complete
     app.inspector.cancel_run(
         "default", app.inspector.runs("default", cursor=search.searched).items[0].id, force=True
     )
     while not search.complete:
         store.run(search.next_batch())
-    assert len(set(search.matches)) == search.count == 599
+    assert len(set(search.matches)) == search.count == 299
 
 
 def test_a_step_that_is_retrying_shows_its_error(app, drain, where):
@@ -159,3 +161,65 @@ def test_a_parent_shows_its_childrens_progress(app, drain, where):
     assert (stage.progress, stage.fraction_done) == (Progress(10, 30), 0.5)
     assert [step.is_child for step in stage.steps] == [False, True, True, True]
     assert presentation.standing(timeline) == "waits for 3 of 4 steps: batch (10 of 30 done inside them)"
+
+
+def test_a_version_from_before_a_restart_is_refused(app, drain):
+    @app.workflow
+    async def approvals() -> None:
+        await flow.signal("ok")
+        await approvals.restart()
+
+    run = approvals.enqueue()
+    for _ in range(3):
+        drain()
+        shown = app.inspector.timeline("default", run.id).version
+        app.inspector.signal_run("default", run.id, "ok", version=shown)
+        drain()
+        with pytest.raises(TaskStateError, match="was not sent"):
+            app.inspector.signal_run("default", run.id, "ok", version=shown)
+
+
+def test_a_race_has_the_state_of_its_winner(app, drain, kit):
+    @app.workflow
+    async def race() -> None:
+        await flow.first(late=flow.sleep(60), answer=flow.signal("answer", timeout=5))
+
+    run = race.enqueue()
+    drain()
+    kit.advance(5)
+    drain()
+    (stage,) = app.inspector.timeline("default", run.id).stages
+    assert (stage.race, stage.winner, stage.state) == (["late", "answer"], "answer", "timed_out")
+    assert [step.lost_race for step in stage.steps] == [True, False]
+
+
+def test_a_cancelled_run_says_how_far_its_ending_has_got(app, drain, kit):
+    def standing():
+        timeline = app.inspector.timeline("default", run.id)
+        return timeline.phase, presentation.activity(timeline)
+
+    step = app.task(name="step", queue="other")(lambda n: None)
+    undo = app.task(name="undo", queue="other")(lambda n: None)
+
+    @app.workflow
+    async def order() -> None:
+        await flow.all(step.run(n).with_undo(undo.using(delay=60).run(n)) for n in range(2))
+        try:
+            await flow.signal("packed")
+        finally:
+            await step.using(delay=60).run(9)
+
+    run = order.enqueue()
+    drain()
+    run.cancel()
+    assert standing() == ("stopping", "was cancelled, and is ready to go on")
+    drain()
+    assert standing() == ("cleaning up", "was cancelled, and waits for step")
+    kit.advance(60)
+    drain()
+    assert standing() == ("undoing", "was cancelled, and waits for 2 of 2 steps: undo to undo its work")
+    kit.advance(60)
+    drain()
+    assert standing()[0] is None
+    stages = app.inspector.timeline("default", run.id).stages
+    assert [presentation.stage_marks(stage) for stage in stages] == [["undone"], [], [], ["undo"]]

@@ -70,6 +70,10 @@ def _shown(journal: Journal) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.asked.group)
 
 
+def _lost_race(entry: Entry) -> bool:
+    return entry.lost_race or entry.status == "outrun"
+
+
 def _has_open_task(entry: Entry) -> bool:
     return entry.status == "open" and bool(entry.asked.queue)
 
@@ -143,7 +147,7 @@ def _step(journal: Journal, entry: Entry, tasks: dict[int, _OpenTask]) -> StepIn
         answered=signal is not None,
         signal_id=(signal.id if signal else entry.signal_id) or None,
         started=asked.started,
-        lost_race=entry.lost_race or entry.status == "outrun",
+        lost_race=_lost_race(entry),
         undo=entry.undo.name if entry.undo else None,
         undone=entry.is_undone,
         undoes=journal.numbered[entry.position].number if asked.kind == "undo" else None,
@@ -204,7 +208,8 @@ def _stage(store: Store, journal: Journal, entries: Sequence[Entry]) -> Operatio
     race = head if head.asked.kind == "race" else None
     if race and race.status == "ok":
         # Its losers were cancelled, which is no fault of the await.
-        state = "failed" if counts["failed"] and not counts["succeeded"] else "succeeded"
+        outcomes = (entry.state for entry in entries if not _lost_race(entry))
+        state = next((each for each in outcomes if each != "waiting"), "succeeded")
     return Stage(
         number=entries[0].asked.group,
         kind=cast(StepKind, entries[0].asked.kind),

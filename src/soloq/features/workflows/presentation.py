@@ -34,17 +34,8 @@ TONES = {
 }
 """For each state of a step, the state of a task whose colour it takes."""
 
-RUN_TONES = {
-    "waiting": "active",
-    "held": "retry",
-    "stopping": "retry",
-    "cleaning up": "retry",
-    "undoing": "retry",
-    "failed": "archived",
-    "undo failed": "archived",
-    "cancelled": "retry",
-    "archived by hand": "retry",
-}
+RUN_TONES = TONES | dict.fromkeys(("held", "stopping", "cleaning up", "undoing", "archived by hand"), "retry")
+RUN_TONES["undo failed"] = "archived"
 """The same for the states of a run that a task does not have."""
 
 _STOPS = {"cancel": "was cancelled", "archive": "was archived by hand", "deadline": "passed its deadline"}
