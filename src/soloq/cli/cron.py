@@ -7,57 +7,67 @@ from typing import TYPE_CHECKING
 import click
 
 from soloq.cli import output
+from soloq.cli.actions import add_commands
 from soloq.cli.common import Exit, Failure
 from soloq.cli.frame import AliasedGroup, inspecting, page_option, size_option
+from soloq.features.schedules.actions import ScheduleActions
 from soloq.features.schedules.presentation import last_skip, schedule_status
 from soloq.presentation import display
 
 if TYPE_CHECKING:
     from soloq.inspector.inspector import Inspector
 
-_WHOLE_HISTORY = 10_000
+_LARGEST_PAGE = 10_000
 
 
 @click.group(cls=AliasedGroup)
 def cron() -> None:
-    """List schedules and their history."""
+    """List, store, pause, run and backfill schedules."""
 
 
 @cron.command("list")
+@click.argument("text", default="")
+@click.option("--overdue", is_flag=True, help="Only those that are overdue.")
+@page_option
+@click.option(
+    "--size", default=0, type=click.IntRange(0, _LARGEST_PAGE), help="How many on a page. 0 lists all."
+)
 @inspecting
-def list_entries(inspector: Inspector, as_json: bool) -> None:
-    """List schedules, Go's too, with their status and skipped ticks."""
-    entries = inspector.schedules()
+def list_entries(inspector: Inspector, text: str, overdue: bool, page: int, size: int, as_json: bool) -> None:
+    """List schedules, Go's too, or those whose name contains TEXT."""
+    found = inspector.find_schedules(text, overdue=overdue, page=page, size=size or _LARGEST_PAGE)
+    entries = found.items
+    while not size and (cursor := found.next_cursor):
+        found = inspector.find_schedules(text, overdue=overdue, size=_LARGEST_PAGE, cursor=cursor)
+        entries += found.items
     if as_json:
         output.print_json(entries)
         return
     output.print_table(
-        ["entry", "spec", "type", "status", "next", "last", "skipped", "last skip", "options", "payload"],
+        [
+            "entry",
+            "spec",
+            "type",
+            "status",
+            "next",
+            "last enqueued",
+            "skipped",
+            "last skip",
+            "options",
+            "payload",
+        ],
         [
             [
-                *(e.id, e.spec, e.type, schedule_status(e), e.next, e.last_tick or e.prev),
+                *(e.id, e.spec, e.type, schedule_status(e), e.next, e.prev),
                 *(e.skipped, last_skip(e), " ".join(e.options), e.payload),
             ]
             for e in entries
         ],
-        "There are no schedules.",
+        "No schedule matches." if text or overdue or page > 1 else "There are no schedules.",
         cut=["options", "payload"],
     )
-
-
-@cron.command()
-@click.argument("entry")
-@inspecting
-def forget(inspector: Inspector, entry: str, as_json: bool) -> None:
-    """Stop listing a schedule whose app is gone."""
-    if (found := inspector.schedule(entry)) and found.running:
-        raise Failure(f"a process still runs the schedule {entry!r}: remove it from the app", Exit.REFUSED)
-    if not inspector.forget_schedule(entry):
-        raise Failure(f"there is no schedule {entry!r}: see soloq cron list", Exit.NOT_FOUND)
-    if as_json:
-        output.print_json({"id": entry, "forgotten": True})
-    else:
-        output.say(f"Forgot schedule {entry}.")
+    if size and found.next_cursor:
+        output.say(f"{len(entries):,} of {found.total:,}. --page {page + 1} lists the next.", err=True)
 
 
 @cron.command()
@@ -67,7 +77,7 @@ def forget(inspector: Inspector, entry: str, as_json: bool) -> None:
 @inspecting
 def history(inspector: Inspector, entries: tuple[str, ...], page: int, size: int, as_json: bool) -> None:
     """Show what schedules have enqueued, newest first."""
-    pages = {id: inspector.schedule_history(id, page=page, size=size or _WHOLE_HISTORY) for id in entries}
+    pages = {id: inspector.schedule_history(id, page=page, size=size or _LARGEST_PAGE) for id in entries}
     unknown = [id for id in entries if not pages[id].total and inspector.schedule(id) is None]
     if unknown:
         raise Failure(f"there is no schedule {min(unknown)!r}: see soloq cron list", Exit.NOT_FOUND)
@@ -80,3 +90,6 @@ def history(inspector: Inspector, entries: tuple[str, ...], page: int, size: int
         for event in events
     ]
     output.print_table(["entry", "task", "enqueued"], rows, "Nothing is on this page of the history.")
+
+
+add_commands(cron, ScheduleActions)

@@ -178,7 +178,7 @@ def test_one_schedule_is_read_without_the_others(app, redis, advance):
     due(app)
     before = calls_of(redis, "hmget")
     entry = app.inspector.schedule("s7")
-    assert calls_of(redis, "hmget") - before == 2
+    assert calls_of(redis, "hmget") - before == 3
     assert entry.running and entry in app.inspector.schedules()
 
     advance(60)

@@ -15,6 +15,7 @@ from soloq.errors import UsageError
 from soloq.features.schedules import cron_fields
 from soloq.model import validation
 from soloq.model.durations import UNITS, duration_text, seconds_in
+from soloq.store.constants import LAST_PRINTABLE_TIME
 
 SHORTHANDS = {
     "@yearly": "0 0 1 1 *",
@@ -27,6 +28,8 @@ SHORTHANDS = {
 }
 _UNITS = {**UNITS, "d": 86400, "w": 7 * 86400}
 _UNIT_WORDS = re.compile(r"(?:sec(?:ond)?|min(?:ute)?|h(?:ou)?r|day|week)s?")
+NEVER = LAST_PRINTABLE_TIME * 1000
+"""The next tick of a schedule that has ended, and the end of a pause that has none."""
 _HOUR_MS = 3_600_000
 # The rarest date that a spec can name, such as the fifth Monday of February, comes within 40 years.
 _LONGEST_GAP_DAYS = 40 * 366
@@ -110,7 +113,42 @@ class Cron:
                     yield ticks
 
 
-Timing: TypeAlias = Every | Cron
+@dataclass(frozen=True, slots=True)
+class Bounded:
+    """The ticks of `timing` from `start` up to, but not including, `end`."""
+
+    timing: Every | Cron
+    start: int
+    end: int
+
+    @property
+    def is_frequent(self) -> bool:
+        """Whether it is an interval of less than an hour."""
+        return self.timing.is_frequent
+
+    def after(self, moment: int) -> int:
+        """The first tick after `moment`, or NEVER."""
+        tick = self.timing.after(max(moment, self.start - 1))
+        return tick if tick < self.end else NEVER
+
+    def latest(self, moment: int) -> int:
+        """The last tick up to and including `moment`, or 0."""
+        tick = self.timing.latest(min(moment, self.end - 1))
+        return tick if tick >= self.start else 0
+
+    def count(self, start: int, end: int) -> int:
+        """How many ticks come after `start`, up to and including `end`."""
+        return self.timing.count(max(start, self.start - 1), min(end, self.end - 1))
+
+
+Timing: TypeAlias = Every | Cron | Bounded
+
+
+@lru_cache(1024)
+def ticks_around(timing: Timing, moment: int) -> tuple[int, int, int]:
+    """The last two ticks up to `moment`, and the next. Many schedules share a spec and are due together."""
+    tick = timing.latest(moment)
+    return tick and timing.latest(tick - 1), tick, timing.after(moment)
 
 
 @lru_cache(1024)
@@ -191,7 +229,8 @@ def _cron(spec: str, zone: tzinfo) -> Cron:
     return cron
 
 
-def parse(spec: str, zone: tzinfo) -> Timing:
+@lru_cache(4096)
+def parse(spec: str, zone: tzinfo) -> Every | Cron:
     """Read a spec that `split_spec` has returned. Raises UsageError with the reason."""
     try:
         if spec.lower().startswith("@every"):

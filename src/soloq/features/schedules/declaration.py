@@ -2,102 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta, tzinfo
-from hashlib import sha256
+from datetime import datetime, timedelta, tzinfo
 from typing import Any, NamedTuple, overload
 
 from soloq.app import routes
 from soloq.app.function import Enqueuer
 from soloq.app.registry import F, Registry
-from soloq.app.targets import without_arguments
 from soloq.errors import UsageError
-from soloq.features.schedules import cron
+from soloq.features.schedules.schedule import Schedule
 from soloq.model import validation
 from soloq.model.task import Task
 from soloq.model.validation import Duration
 
-# Even a running worker enqueues a tick a little late.
-_LEAST_GRACE = 5
-
-
-class Schedule:
-    """A task that is enqueued periodically. `app.schedule` creates one, and providers return them.
-
-    Args:
-        spec: Five cron fields, a shorthand such as "@daily", "@every 90s", or a timedelta.
-        task: A `Task`, or a task function that needs no arguments.
-        name: The name under which its last tick and history are stored. By default, it is made from the type,
-            the payload, the queue, the spec and the time zone.
-        tz: The time zone of a cron spec. By default, the app's.
-        grace: How late a tick may still be enqueued. By default, until the next tick is due.
-    """
-
-    __slots__ = ("grace", "name", "spec", "task", "tz")
-
-    def __init__(
-        self,
-        spec: str | timedelta,
-        task: Task | Enqueuer[..., Any],
-        *,
-        name: str | None = None,
-        tz: str | tzinfo | None = None,
-        grace: Duration | None = None,
-    ) -> None:
-        self.spec, prefixed = cron.split_spec(spec)
-        self.tz = prefixed if tz is None else cron.zone_of(tz)
-        if prefixed not in (None, self.tz):
-            raise UsageError(f"the schedule {spec!r} names one zone and tz= another: give one")
-        cron.parse(self.spec, self.tz or UTC)
-        self.task = task = checked_task(without_arguments(task))
-        self.grace = None if grace is None else max(validation.seconds("grace", grace), _LEAST_GRACE)
-        if name is None:
-            facts = (
-                f"{task.type}\n{task.options.queue}\n{self.spec}\n{self.tz}\n".encode()
-                + task.sorted_payload()
-            )
-            name = f"{re.sub('[{}]', '', task.type)[:200]}@{sha256(facts).hexdigest()[:12]}"
-        self.name = validation.name("a schedule's name", name)
-
-    def upcoming(self, count: int = 5, *, after: datetime | None = None) -> list[datetime]:
-        """The times of its next ticks, in its time zone.
-
-        Args:
-            count: How many to return.
-            after: The time to start from. By default, now on this machine's clock.
-        """
-        zone = self.tz or UTC
-        timing = cron.parse(self.spec, zone)
-        tick = int(validation.timestamp("after", after or datetime.now(UTC)) * 1000)
-        return [datetime.fromtimestamp((tick := timing.after(tick)) / 1000, zone) for _ in range(count)]
-
-    def in_zone(self, default: tzinfo) -> Schedule:
-        """A copy that uses the zone `default`, unless it has its own."""
-        return Schedule(self.spec, self.task, name=self.name, tz=self.tz or default, grace=self.grace)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Schedule):
-            return NotImplemented
-        return all(getattr(self, field) == getattr(other, field) for field in self.__slots__)
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-    def __repr__(self) -> str:
-        return f"Schedule({self.spec!r}, {self.task!r}, name={self.name!r})"
-
-
-def checked_task(task: object) -> Task:
-    """`task`, if a schedule can enqueue it."""
-    if not isinstance(task, Task):
-        raise UsageError(
-            f"a schedule needs a Task, not {validation.brief(task)}: "
-            "make one with a task function's .task(...)"
-        )
-    if task.options.at:
-        raise UsageError("a schedule says when its task runs, so the task cannot have at=: use delay=")
-    return task
+__all__ = ["DeclaresSchedules", "Provider", "Schedule", "Schedules"]
 
 
 class Provider(NamedTuple):
@@ -151,6 +69,9 @@ class DeclaresSchedules(Registry):
         name: str | None = None,
         tz: str | tzinfo | None = None,
         grace: Duration | None = None,
+        start: datetime | None = None,
+        end: datetime | None = None,
+        jitter: Duration | None = None,
     ) -> Schedule:
         """Enqueue a task periodically: once for each tick, however many workers run.
 
@@ -160,8 +81,11 @@ class DeclaresSchedules(Registry):
             name: The name under which its last tick and history are stored. See `Schedule` for the default.
             tz: The time zone of a cron spec. By default, the app's.
             grace: How late a tick may still be enqueued. By default, until the next tick is due.
+            start: No tick comes before this time.
+            end: No tick comes at or after this time.
+            jitter: Enqueue every tick later by a fixed part of this duration, which depends on the name.
         """
-        schedule = Schedule(spec, task, name=name, tz=tz, grace=grace)
+        schedule = Schedule(spec, task, name=name, tz=tz, grace=grace, start=start, end=end, jitter=jitter)
         self.client.check(schedule.task)
         return self.schedules.add(schedule)
 

@@ -6,19 +6,18 @@ schedule shows as overdue. It goes when a process of the same app is running wit
 
 from __future__ import annotations
 
-import json
 import logging
-from collections.abc import Collection, Iterator, Sequence
-from datetime import UTC, datetime
+from collections import Counter
+from collections.abc import Collection, Sequence
+from hashlib import sha256
+from itertools import chain
 from zlib import crc32
 
 from soloq.features.schedules import cron
-from soloq.features.schedules.inspection import LISTING_BASE
-from soloq.features.schedules.store import RETENTION_MS
+from soloq.features.schedules.inspection import asynq_options, spec_text
+from soloq.features.schedules.schedule import Schedule
+from soloq.features.schedules.store import INDEX, RETENTION_MS, Registration, kept_for
 from soloq.features.schedules.timetable import TrackedSchedule
-from soloq.model.durations import duration_text
-from soloq.model.options import DEFAULTS, Options
-from soloq.model.unique import Unique
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
 from soloq.store.messages import SchedulerEntry, timestamp_fields
@@ -30,6 +29,7 @@ from soloq.store.store import Store
 log = logging.getLogger("soloq.worker")
 
 _LIST = Script("schedules/list")
+_FAMILY = Script("schedules/family")
 _UNLIST = Script("schedules/unlist")
 
 ENTRY_SECONDS = 30
@@ -54,18 +54,82 @@ class Listing:
         types = handled_types or {f"scheduled {each.schedule.task.type}" for each in schedules}
         self._checksums.update(b"%08x" % crc32(type.encode()) for type in types)
 
+    def register(self, schedules: Sequence[TrackedSchedule]) -> Operation[None]:
+        """Give each of this process's schedules its `registration`."""
+        store, base = self._store, self._store.global_key(INDEX)
+        states, shared = yield from self._find_states([each.schedule for each in schedules])
+        for start in range(0, len(schedules), MAX_BATCH):
+            batch = schedules[start : start + MAX_BATCH]
+            names = [each.schedule.name for each in batch]
+            reads = [
+                ("MGET", *(f"{base}pause:{states.get(name, name)}" for name in names)),
+                ("ZMSCORE", base + "listed", *names),
+                ("HMGET", base + "stored", *names),
+            ]
+            for each, name, pause, listed, stored in zip(
+                batch, names, *(yield from store.scatter(reads)), strict=True
+            ):
+                if stored and (each.is_active or each.registration is None):
+                    log.warning("schedule %r in the code does not run: a stored schedule has its name", name)
+                if stored or not each.is_active:
+                    each.due = cron.NEVER if stored else 0
+                version, _, ends = (pause or b"").partition(b" ")
+                each.registration = Registration(
+                    states.get(name, name),
+                    (int(version), int(ends)) if pause else None,
+                    # One that this process has been running owes its ticks, even if Redis lost the listing.
+                    listed is None and name not in shared and not each.due,
+                    bool(stored),
+                )
+
+    def _find_states(self, schedules: Sequence[Schedule]) -> Operation[tuple[dict[str, str], set[str]]]:
+        """The names of the unnamed schedules' states, and the schedules that share a state with another.
+
+        New arguments give an unnamed schedule a new name. So that it ticks once while old and new workers
+        run, it takes over the state of one of its family that this process does not declare.
+        """
+        store, base = self._store, self._store.global_key(INDEX)
+        families: dict[str, list[str]] = {}
+        for schedule in schedules:
+            if not schedule.is_named:
+                families.setdefault(_family(schedule), []).append(schedule.name)
+        states, shared = dict[str, str](), set[str]()
+        while families:
+            rows = yield from read_each(store, [("HGETALL", f"{base}family:{family}") for family in families])
+            for (family, names), row in zip(list(families.items()), rows, strict=True):
+                known = dict(zip(map(text, row[::2]), map(text, row[1::2]), strict=True))
+                version = int(known.pop("", 0))
+                fields = [*chain.from_iterable(_assign_states(known, names, version).items())]
+                for step, start in enumerate(range(0, len(fields), 2 * MAX_BATCH)):
+                    request = {"family": family, "version": version + step, "ttl": RETENTION_MS}
+                    request["fields"] = fields[start : start + 2 * MAX_BATCH]
+                    if not (yield from store.call(_FAMILY, base, request)):
+                        break
+                else:
+                    users = Counter(known.values())
+                    states |= {name: known[name] for name in families.pop(family)}
+                    shared.update(name for name in names if users[known[name]] > 1)
+        return states, shared
+
     def publish(self, schedules: Sequence[TrackedSchedule], now: int) -> Operation[None]:
         """List up to MAX_BATCH schedules, or renew them."""
         store, index = self._store, self._store.global_key("schedulers")
-        base = store.global_key(LISTING_BASE)
-        rows = []
-        for each in schedules:
-            due = each.next or now
-            ttl = RETENTION_MS + max(due - now, 0)
-            rows.append({"name": each.schedule.name, "queue": each.queue, "due": due, "ttl": ttl})
+        base = store.global_key(INDEX)
+        rows = [
+            {
+                "name": each.schedule.name,
+                "queue": each.queue,
+                "state": each.registration and each.registration.state_name,
+                "family": "" if each.schedule.is_named else _family(each.schedule),
+                "due": each.due,
+                "ttl": kept_for(each.due, now),
+            }
+            for each in schedules
+        ]
         fingerprint = b" ".join(sorted(self._checksums)[:_FINGERPRINT_SIZE]).decode()
         request = {"rows": rows, "app": fingerprint, "entry_seconds": ENTRY_SECONDS}
-        yield from store.call(_LIST, base, request, [_asynq_entry(each, now) for each in schedules])
+        blobs = [blob for each in schedules for blob in (_asynq_entry(each, now), each.definition)]
+        yield from store.call(_LIST, base, request, blobs)
         expires = now // 1000 + ENTRY_SECONDS
         members = [part for each in schedules for part in (expires, f"{base}entry:{each.schedule.name}")]
         yield from store.scatter(
@@ -74,7 +138,7 @@ class Listing:
 
     def unlist_removed(self, declared: Collection[str]) -> Operation[None]:
         """Unlist this app's schedules that are not `declared` here and that no other process has renewed."""
-        store, base = self._store, self._store.global_key(LISTING_BASE)
+        store, base = self._store, self._store.global_key(INDEX)
         cutoff = int(((yield from store_time(store)) - ENTRY_SECONDS) * 1000)
         (row,) = yield from read_each(store, [("ZRANGEBYSCORE", base + "listed", 0, cutoff, "WITHSCORES")])
         stale = set(zip((row or [])[::2], (row or [])[1::2], strict=True))
@@ -100,38 +164,37 @@ class Listing:
         return 2 * len(self._checksums.intersection(fingerprint)) >= len(fingerprint)
 
 
+def _family(schedule: Schedule) -> str:
+    return sha256(schedule.family.encode()).hexdigest()[:16]
+
+
+def _assign_states(known: dict[str, str], names: Sequence[str], version: int) -> dict[str, str]:
+    """Give each of `names` a state of its own in `known`. Returns what that changed."""
+    owners: dict[str, str] = {}
+    for name in names:
+        if name in known and (known[name] not in owners or known[name] == name):
+            owners[known[name]] = name
+    in_use = set(known.values())
+    free, changed = sorted(in_use - owners.keys()), {}
+    for name in names:
+        if name not in known and free:
+            changed[name] = free.pop()
+        elif name not in known or owners[known[name]] != name:
+            changed[name] = f"{name}~{version}" if name in in_use else name
+    known |= changed
+    return changed
+
+
 def _asynq_entry(tracked: TrackedSchedule, now: int) -> bytes:
     schedule, task = tracked.schedule, tracked.schedule.task
-    has_zone = isinstance(tracked.timing, cron.Cron) and schedule.tz is not UTC
+    following = tracked.timing.after(now - tracked.offset) + tracked.offset
     entry: bytes = SchedulerEntry(
         id=schedule.name,
-        spec=f"CRON_TZ={schedule.tz} {schedule.spec}" if has_zone else schedule.spec,
+        spec=spec_text(schedule),
         task_type=task.type,
         task_payload=task.payload,
-        enqueue_options=list(_asynq_options(task.options)),
-        next_enqueue_time=timestamp_fields(tracked.timing.after(now) / 1000),
+        enqueue_options=list(asynq_options(task.options)),
+        next_enqueue_time=timestamp_fields(following / 1000) if following < cron.NEVER else _NEVER,
         prev_enqueue_time=timestamp_fields(tracked.enqueued_at / 1000) if tracked.enqueued_at else _NEVER,
     ).SerializeToString()
     return entry
-
-
-def _asynq_options(options: Options) -> Iterator[str]:
-    for word, value in ("Queue", options.queue), ("TaskID", options.task_id), ("Group", options.group):
-        if value:
-            yield f"{word}({json.dumps(value, ensure_ascii=False)})"
-    if options.max_retry != DEFAULTS.max_retry:
-        yield f"MaxRetry({options.max_retry})"
-    durations = {
-        "Timeout": options.timeout,
-        "Unique": options.unique,
-        "ProcessIn": options.delay,
-        "Retention": options.retention,
-    }
-    for word, seconds in durations.items():
-        if isinstance(seconds, Unique):
-            yield f"Policy({seconds.policy})"
-        elif seconds:
-            yield f"{word}({duration_text(seconds)})"
-    if options.deadline:
-        moment = datetime.fromtimestamp(options.deadline, UTC)
-        yield f"Deadline({moment.ctime()[:-4]}UTC {moment.year})"

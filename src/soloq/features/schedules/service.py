@@ -1,4 +1,4 @@
-"""Run an app's schedules in each of its workers."""
+"""Run an app's schedules in each of its workers, and the stored schedules of their queues."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ class ScheduleService(Service):
 
     def __init__(self, context: ServiceContext) -> None:
         super().__init__(context)
-        self._scheduler = Scheduler(context.app, context.health)
+        self._scheduler = Scheduler(context.app, context.health, queues=context.queue_names)
 
     async def run(self) -> None:
         await self._scheduler.serve()

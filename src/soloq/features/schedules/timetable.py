@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import AsyncIterable, Iterable
-from datetime import UTC
+from functools import cached_property
 
 from soloq.app.app import App
 from soloq.errors import UsageError
-from soloq.features.schedules import cron
+from soloq.features.schedules import cron, definition
 from soloq.features.schedules.declaration import Provider, Schedule
-from soloq.features.schedules.store import TickReply, TickRequest
+from soloq.features.schedules.store import Registration, TickReply, TickRequest
 from soloq.model import validation
 from soloq.worker.execution.hooks import call
 
@@ -22,42 +22,61 @@ _PROVIDER_TIMEOUT = 60
 class TrackedSchedule:
     """A schedule, and what this process knows of its ticks."""
 
+    last = 0
+    """Every tick up to this time has been enqueued or skipped."""
+    due = 0
+    """When to enqueue the first tick after `last`. 0 until Redis has been asked."""
+    enqueued_at = 0
+    version: int | None = None
+    """Only a stored schedule has one."""
+    owed: int | None = None
+    """A tick of a stored schedule's earlier spec that was due when the spec changed. 0 if none was."""
+    registration: Registration | None = None
+    """Only a schedule from code has one, once Redis has been asked."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.queue = schedule.task.options.queue
-        self.timing = cron.parse(schedule.spec, schedule.tz or UTC)
-        self.last = 0
-        """Every tick up to this time has been enqueued or skipped."""
-        self.next: int | None = None
-        """The first tick after `last`. None until Redis has been asked."""
-        self.enqueued_at = 0
+        self.timing = schedule.timing
+        self.offset = round(schedule.offset * 1000)
 
-    def is_due(self, now: int) -> bool:
-        """Whether a tick may be waiting."""
-        return self.next is None or self.next <= now
+    @property
+    def is_active(self) -> bool:
+        """For a schedule from code: whether it is registered, and no stored one has its name."""
+        return self.registration is not None and not self.registration.is_stored
 
-    def read_request(self, now: int) -> TickRequest:
-        """A request that only reads the stored state."""
-        schedule, timing = self.schedule, self.timing
-        return TickRequest(
-            schedule.name, f"{schedule.tz} {schedule.spec}", timing.is_frequent, timing.after(now)
-        )
+    @cached_property
+    def definition(self) -> bytes:
+        """The schedule as Redis stores it."""
+        return definition.encode(self.schedule)
 
-    def tick_request(self, now: int) -> TickRequest:
-        """A request for the latest tick. It says to skip the tick if that is older than the grace."""
-        tick, grace = self.timing.latest(now), self.schedule.grace
-        return self.read_request(now)._replace(
-            tick=tick,
-            last=self.last,
-            previous=self.timing.latest(tick - 1),
-            missed=self.timing.count(self.last, tick - 1),
-            skip="grace" if grace is not None and now - tick > grace * 1000 else None,
-        )
+    def request(self, now: int, *, only_reads: bool = False) -> TickRequest:
+        """A request for the latest tick. If none is due, it only reads the stored state."""
+        schedule, last, moment = self.schedule, self.last, now - self.offset
+        previous, tick, following = cron.ticks_around(self.timing, moment)
+        request = TickRequest(schedule.name, following, last, self.offset, self.timing.is_frequent)
+        request.version = self.version
+        if registration := self.registration:
+            request.name, request.pause, request.restarts, _ = registration
+            request.spec = definition.timing_text(schedule)
+        if self.owed is not None:
+            request.is_owed, request.tick = True, self.owed or None
+        elif only_reads or tick <= last:
+            request.next = self.timing.after(last) if last > moment else following
+        else:
+            request.tick = tick
+            if previous > last:
+                request.previous, request.missed = previous, self.timing.count(last, previous)
+        if request.tick and schedule.grace is not None and moment - request.tick > schedule.grace * 1000:
+            request.skip = "grace"
+        return request
 
     def update(self, reply: TickReply) -> None:
         """Take over the stored state."""
         self.last, self.enqueued_at = reply.last, reply.enqueued_at
-        self.next = self.timing.after(reply.last)
+        if self.registration:
+            self.due = cron.ticks_around(self.timing, reply.last)[2] + self.offset
+            self.registration = self.registration._replace(is_new=False)
 
 
 class Timetable:

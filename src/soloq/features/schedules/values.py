@@ -20,10 +20,19 @@ class ScheduleEntry:
     options: list[str]
     """In Asynq's spelling, such as `Queue("low")`."""
     next: datetime | None
+    """When it next enqueues a task, jitter included. None if it has ended, or is paused until resumed."""
     prev: datetime | None
-    """When it last enqueued a task."""
+    """When a tick last enqueued a task."""
+    source: Literal["stored", "code", "go"] = "go"
+    """Whether it is from `save_schedule`, from an app's code or provider, or from a Go scheduler."""
+    queue: str | None = None
     running: bool = True
-    """Whether a living process runs it."""
+    """Whether a living process runs it. For a stored one, whether a worker serves its queue."""
+    paused: bool = False
+    paused_until: datetime | None = None
+    """None if it is not paused, or is paused until someone resumes it."""
+    start: datetime | None = None
+    end: datetime | None = None
     last_tick: datetime | None = None
     """The last tick that was enqueued or skipped."""
     overdue: bool = False

@@ -3,10 +3,11 @@
 
 local count = 0
 for _, name in ipairs(request.names) do
-  local renewed = tonumber(call('ZSCORE', Q .. 'listed', name))
+  local renewed, listing = tonumber(call('ZSCORE', Q .. 'listed', name)), Q .. 'listing:' .. name
   if renewed and renewed <= request.cutoff then
     call('ZREM', Q .. 'listed', name)
-    count = count + call('DEL', Q .. 'listing:' .. name)
+    call('HDEL', Q .. 'family:' .. (call('HGET', listing, 'family') or ''), name)
+    count = count + call('DEL', listing)
   end
 end
 return count
