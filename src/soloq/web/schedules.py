@@ -29,7 +29,12 @@ def overview(request: DashboardRequest) -> Response:
         not overdue and paging.last > 1 and inspector.store.run(inspection.has_overdue(inspector.store))
     )
     return request.page(
-        "schedule_list.html", "schedules", entries=entries, paging=paging, is_behind=is_behind, about=presentation
+        "schedule_list.html",
+        "schedules",
+        entries=entries,
+        paging=paging,
+        is_behind=is_behind,
+        about=presentation,
     )
 
 

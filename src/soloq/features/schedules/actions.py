@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import UTC, datetime, tzinfo
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -57,18 +57,20 @@ class ScheduleActions(Actions):
             )
         task = old.task if old and not type else Task(str(type).strip(), _payload(payload))
         queue = queue or (old.task.options.queue if old else None)
-        task = task.using(queue=queue and queue.strip(), **_given(max_retry=max_retry, timeout=timeout))
+        options: dict[str, Any] = {
+            "queue": queue and queue.strip(),
+            "max_retry": max_retry,
+            "timeout": timeout,
+        }
+        task = task.using(**{option: value for option, value in options.items() if value is not None})
         zone = cron.split_spec(texts["spec"])[1]
         if texts.get("tz") and (tz or not zone):
             zone = old.tz if old and texts["tz"] == str(old.tz) else cron.zone_of(texts["tz"])
-        schedule = Schedule(
-            texts["spec"],
-            task.using(unique=True) if unique and not task.options.unique else task,
-            name=name.strip(),
-            tz=zone or UTC,
-            **{f: _time(texts[f], zone) for f in ("start", "end") if texts.get(f)},  # type: ignore[arg-type]
-            **{f: typed_input.duration(texts[f]) for f in ("jitter", "grace") if texts.get(f)},
-        )
+        if unique and not task.options.unique:
+            task = task.using(unique=True)
+        settings: dict[str, Any] = {f: _time(texts[f], zone) for f in ("start", "end") if texts.get(f)}
+        settings |= {f: typed_input.duration(texts[f]) for f in ("jitter", "grace") if texts.get(f)}
+        schedule = Schedule(texts["spec"], task, name=name.strip(), tz=zone or UTC, **settings)
         ticks = "; ".join(map(tick_text, schedule.upcoming(5)))
         effect = f"Its next ticks: {ticks}." if ticks else "It has no further tick."
         if form:
@@ -159,10 +161,6 @@ class ScheduleActions(Actions):
             return Done(f"A process still runs schedule {quoted(name)}: remove it from the app.", failed=True)
         self.inspector.forget_schedule(name)
         return Done(f"Forgot schedule {quoted(name)}.", {"id": name, "forgotten": True})
-
-
-def _given(**options: object) -> dict[str, object]:
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def _payload(text: str | None) -> bytes:

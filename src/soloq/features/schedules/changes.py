@@ -23,6 +23,7 @@ from soloq.features.schedules.store import INDEX, HistoryEvent, add_to_history, 
 from soloq.info import Outcome
 from soloq.model.task import Task
 from soloq.model.unique import Unique
+from soloq.store.connection import hash_tags
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH, MAX_BATCH_BYTES
 from soloq.store.operations.enqueue import admit_params_of, prepare_task, read_conflict
@@ -84,6 +85,7 @@ def _timing_fields(schedule: Schedule, moment: int) -> dict[str, object]:
 def save(store: Store, schedule: Schedule, *, replaces: bool) -> Operation[bool]:
     """Returns whether that changed anything."""
     name, queue, packed = schedule.name, schedule.task.options.queue, definition.encode(schedule)
+    yield from hash_tags.check_names(store.link, store.queue_key(queue), [name])
     yield from require_room(store, queue, [packed])
     change = _Change(*(yield from _index(store, "save", name, packed, queue=queue, replaces=replaces)))
     if change.status == b"declared":

@@ -92,7 +92,8 @@ def _unpack_options(packed: bytes) -> Options:
         policy, period, at_most, by, key = fields["unique"]
         fields["unique"] = unique = Unique(by=by, key=_stored_key_function if key is True else key)
         unique.policy, unique.period, unique.at_most = policy, period, at_most or None
-    return Options(**fields | {"tags": tuple(fields.get("tags", ()))})
+    fields["tags"] = tuple(fields.get("tags", ()))
+    return Options(**fields)
 
 
 def encode(schedule: Schedule) -> bytes:

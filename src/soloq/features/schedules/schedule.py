@@ -138,4 +138,6 @@ def checked_task(task: object) -> Task:
         )
     if task.options.at:
         raise UsageError("a schedule says when its task runs, so the task cannot have at=: use delay=")
+    if task.options.signal:
+        raise UsageError("a schedule's task cannot have signal=: schedule a task that sends the signal")
     return task

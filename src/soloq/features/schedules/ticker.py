@@ -56,9 +56,8 @@ class _OpenHooks:
 
     def close(self, error: BaseException | None) -> None:
         try:
-            self._context.run(
-                self._manager.__exit__, error and type(error), error, error and error.__traceback__
-            )
+            details = (type(error), error, error.__traceback__) if error else (None, None, None)
+            self._context.run(self._manager.__exit__, *details)
         except Exception:
             log.exception("an enqueue hook failed after the tick of schedule %r", self.batch.schedule.name)
 

@@ -77,7 +77,8 @@ local function note_time()
 end
 
 local function add_to_history(name, id)
-  if call('LPUSH', history_of(name), int_string(now) .. ' ' .. id) > HISTORY_SIZE then call('RPOP', history_of(name)) end
+  local history = history_of(name)
+  if call('LPUSH', history, int_string(now) .. ' ' .. id) > HISTORY_SIZE then call('RPOP', history) end
 end
 
 return {
