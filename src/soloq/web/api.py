@@ -92,6 +92,7 @@ _READS: dict[str, Callable[[DashboardRequest], object]] = {
     ),
     "workflows": _runs,
     "workflow": _timeline,
+    "step": runs.one_step,
     "steps": lambda request: runs.steps(request, **_window(request)),
     "deduplicated": lambda request: request.inspector.deduplicated(),
     "limits": lambda request: [limits.shown(request, limit) for limit in request.inspector.limits()],
