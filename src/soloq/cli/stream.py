@@ -12,7 +12,7 @@ import msgspec
 from soloq.cli import frame, output
 from soloq.cli.common import Failure
 from soloq.cli.parsing import DURATION
-from soloq.cli.task import locate_one
+from soloq.cli.task_ids import locate_one
 from soloq.presentation import display
 
 if TYPE_CHECKING:
