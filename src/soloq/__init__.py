@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from soloq.features.schedules.declaration import Schedule
     from soloq.features.schedules.scheduler import Scheduler
     from soloq.features.streams.values import DataEvent, EndEvent, RetryEvent, StreamEvent
-    from soloq.features.workflows.timeline import Stage, StepInfo, Timeline, Watcher
+    from soloq.features.workflows.timeline import SetAsideSignal, Stage, StepInfo, Timeline, Watcher
     from soloq.info import FailedAttempt, Outcome, Progress, TaskInfo, TaskState, WaitReason
     from soloq.inspector.inspector import Inspector
     from soloq.model.options import TaskOptions
@@ -82,6 +82,7 @@ _HOMES = {
     "Schedule": "features.schedules.declaration",
     "Scheduler": "features.schedules.scheduler",
     "Selection": "model.task_actions",
+    "SetAsideSignal": "features.workflows.timeline",
     "Stage": "features.workflows.timeline",
     "StepInfo": "features.workflows.timeline",
     "StreamEvent": "features.streams.values",
@@ -137,6 +138,7 @@ __all__ = [
     "Scheduler",
     "Selection",
     "ServerNotFoundError",
+    "SetAsideSignal",
     "SkipRetry",
     "Snooze",
     "SoloqError",
