@@ -256,7 +256,7 @@ def test_a_schedule_leads_to_its_history_and_its_tasks(app, advance, visitor):
         wait_for(lambda: app.inspector.schedules(), "the schedule")
         advance(60)
         wait_for(lambda: app.inspector.schedule_history("a/b").items, "a tick")
-        page = wait_for(lambda: (p := visitor.open("/schedules")).rows() and p, "a beat").follow("History")
+        page = wait_for(lambda: (p := visitor.open("/schedules")).rows() and p, "a beat").follow("a/b")
     assert page.facts()["When"] == "@every 1m"
     assert page.follow(page.rows()[0][1]).all("h1")[0].text == "report pending"
 

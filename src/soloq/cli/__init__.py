@@ -34,7 +34,7 @@ _SECTIONS = {
         "limit": "See limits' use and waiters, change their numbers, and pause them.",
         "group": "List groups of tasks that wait to be aggregated.",
         "server": "List worker processes.",
-        "cron": "List schedules and their history.",
+        "cron": "List, store, pause, run and backfill schedules.",
         "doctor": "Check Redis's settings and the store's consistency.",
     },
     "Other": {

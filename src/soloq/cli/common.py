@@ -23,7 +23,9 @@ class Exit(IntEnum):
 
 _EXITS: dict[type[errors.SoloqError], Exit] = {
     errors.UsageError: Exit.USAGE,
+    errors.LimitNotFoundError: Exit.NOT_FOUND,
     errors.QueueNotFoundError: Exit.NOT_FOUND,
+    errors.ScheduleNotFoundError: Exit.NOT_FOUND,
     errors.ServerNotFoundError: Exit.NOT_FOUND,
     errors.TaskNotFoundError: Exit.NOT_FOUND,
     errors.ConflictError: Exit.REFUSED,

@@ -21,11 +21,24 @@ from soloq.errors import SoloqError, StoreError, UsageError
 from soloq.inspector.inspector import Inspector
 from soloq.model import validation
 from soloq.presentation import display
-from soloq.web import actions, api, fleet, guard, keys, limits, queues, runs, stream, task_pages, tasks
+from soloq.web import (
+    actions,
+    api,
+    fleet,
+    guard,
+    keys,
+    limits,
+    queues,
+    runs,
+    schedules,
+    stream,
+    task_pages,
+    tasks,
+)
 from soloq.web.request import STATIC, DashboardRequest, Formatter, Handler, Site
 
 # Each names its own PAGES, and its ACTIONS if it has any.
-_MODULES = (queues, tasks, task_pages, stream, runs, keys, limits, fleet)
+_MODULES = (queues, tasks, task_pages, stream, runs, keys, limits, schedules, fleet)
 _PAGES: dict[str, Handler] = {
     "limits": limits.overview,
     "limit": limits.detail,

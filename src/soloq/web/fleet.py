@@ -1,19 +1,14 @@
-"""The pages about the processes around the queues: workers, schedulers and Redis."""
+"""The pages about the processes around the queues: workers and Redis."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from starlette.responses import Response
 
 from soloq.actions.servers import ServerActions
-from soloq.features.schedules.presentation import last_skip, schedule_status
 from soloq.store.inspection import processes
 from soloq.store.operations.shards import discover_queues
 from soloq.web.actions import serve
 from soloq.web.request import DashboardRequest
-
-_SCHEDULE_WORDS: dict[str, Any] = {"schedule_status": schedule_status, "last_skip": last_skip}
 
 
 def servers(request: DashboardRequest) -> Response:
@@ -27,29 +22,6 @@ def servers(request: DashboardRequest) -> Response:
         return request.problem(404, "No such server", "It has stopped, or has missed its heartbeats.")
     paging = request.paging(len(found[0].active_workers), 100) if chosen else request.paging(len(found), 15)
     return request.page("servers.html", "servers", servers=found, chosen=chosen, paging=paging)
-
-
-def schedules(request: DashboardRequest) -> Response:
-    entries = sorted(request.inspector.schedules(), key=lambda entry: not entry.overdue)
-    return request.page(
-        "schedules.html",
-        "schedules",
-        entries=entries,
-        paging=request.paging(len(entries), 50),
-        **_SCHEDULE_WORDS,
-    )
-
-
-def schedule(request: DashboardRequest) -> Response:
-    id = request.need("id")
-    entry = request.inspector.schedule(id)
-    paging = request.paging(request.inspector.schedule_history(id, size=1).total or 0, 25)
-    if entry is None and not paging.total:
-        return request.problem(404, "No such schedule", "No living process runs it, and it has no history.")
-    events = request.inspector.schedule_history(id, page=paging.number, size=paging.size)
-    return request.page(
-        "schedule.html", "schedules", id=id, entry=entry, events=events, paging=paging, **_SCHEDULE_WORDS
-    )
 
 
 def redis(request: DashboardRequest) -> Response:
@@ -66,5 +38,5 @@ def redis(request: DashboardRequest) -> Response:
     )
 
 
-PAGES = {"servers": servers, "schedules": schedules, "schedule": schedule, "redis": redis}
+PAGES = {"servers": servers, "redis": redis}
 ACTIONS = {"server": serve(ServerActions)}
