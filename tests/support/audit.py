@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 import msgspec
 
-from tests.support import limit_audit, workflow_audit
+from tests.support import limit_audit, schedule_audit, workflow_audit
 
 LIVE = {"pending", "active", "scheduled", "retry", "aggregating"}
 QUEUE_KEY = re.compile(r"(.*?:\{.*?\}:)(.*)", re.DOTALL)
@@ -55,6 +55,7 @@ def problems(redis):
         else:
             found.append(f"{key}: unknown key with no expiry")
     found += limit_audit.problems(redis, list(map(text, keys)))
+    found += schedule_audit.problems(redis, list(map(text, keys)))
     for base, names in queues.items():
         found += [f"{base} {problem}" for problem in _Queue(redis, base, names).problems()]
     return found
