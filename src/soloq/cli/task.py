@@ -17,9 +17,7 @@ from soloq.cli.common import failure_of
 from soloq.cli.frame import AliasedGroup, inspecting
 from soloq.cli.parsing import DURATION, TIME
 from soloq.cli.task_enqueue import enqueue
-from soloq.cli.task_ids import locate
-from soloq.cli.task_ids import locate_one as locate_one
-from soloq.cli.task_ids import naming_tasks as naming_tasks
+from soloq.cli.task_ids import locate, locate_one, naming_tasks
 from soloq.cli.task_search import STATE, errors, fair_keys, find, list_tasks, print_hints, state_options
 from soloq.features.workflows import presentation as runs
 from soloq.model.task_actions import TASK_ACTIONS, TaskAction

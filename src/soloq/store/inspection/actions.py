@@ -93,7 +93,7 @@ def _error(verb: str, queue: str, id: str, reason: bytes, other: bytes, stored: 
     if reason == b"cleaned_up":
         return RunCleanedUpError(
             f"{cannot}: the workflow's own code cleaned up after its failure, perhaps with a refund. "
-            "Resume the run where it failed, or rewind it to a step: use its page, or `soloq workflow retry`."
+            "Resume the run where it failed, or rewind it to a step, on its page or with `soloq workflow`."
         )
     if reason == b"aggregated":
         return TaskStateError(f"{cannot}: an aggregator is working on it.")
