@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
+from soloq.actions.keys import KeyActions
 from soloq.cli import output
+from soloq.cli.actions import Terminal, report
 from soloq.cli.common import Exit, Failure
 from soloq.cli.frame import (
     AliasedGroup,
-    confirm,
     inspecting,
     queue_option,
     queues_option,
@@ -24,7 +25,6 @@ from soloq.cli.frame import (
     yes_option,
 )
 from soloq.model import encoding
-from soloq.presentation import actions as words
 from soloq.presentation import display
 
 if TYPE_CHECKING:
@@ -159,17 +159,7 @@ def inspect(inspector: Inspector, as_json: bool, **named: Any) -> None:
 def cancel(inspector: Inspector, yes: bool, as_json: bool, **named: Any) -> None:
     """Cancel a key's holder and all that wait behind it."""
     key = _find(inspector, **named)
-    version = None
-    if key.waiting > 1 and not yes:
-        question, details = words.key_question("cancel", key)
-        confirm(f"{details} {question}", yes)
-        # The answer is about those tasks only.
-        version = key.version
-    count = inspector.cancel_key(key.name, queue=key.queue, version=version)
-    if as_json:
-        output.print_json({"key": key.name, "cancelled": count})
-    else:
-        output.say(words.key_cancel_report(count, inspector.key(key.name, queue=key.queue)))
+    report(KeyActions(inspector, Terminal(yes)).cancel(key.queue, key.name), as_json)
 
 
 @unique.command()
@@ -178,11 +168,7 @@ def cancel(inspector: Inspector, yes: bool, as_json: bool, **named: Any) -> None
 def free(inspector: Inspector, as_json: bool, **named: Any) -> None:
     """End a key's cooling period or timed lock. No task is touched."""
     key = _find(inspector, **named)
-    freed = inspector.free_key(key.name, queue=key.queue)
-    if as_json:
-        output.print_json({"key": key.name, "freed": freed})
-    else:
-        output.say(f"Key {key.name!r} is free.")
+    report(KeyActions(inspector, Terminal(yes=False)).free(key.queue, key.name), as_json)
 
 
 @unique.command()
