@@ -2,5 +2,6 @@
 
 from soloq.testing.isolation import isolated
 from soloq.testing.queue import Call, IsolatedQueue
+from soloq.testing.stubs import Stub
 
-__all__ = ["Call", "IsolatedQueue", "isolated"]
+__all__ = ["Call", "IsolatedQueue", "Stub", "isolated"]

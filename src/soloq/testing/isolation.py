@@ -6,7 +6,7 @@ import atexit
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from typing import Any
 
@@ -55,6 +55,7 @@ def isolated(app: App, *, state: Any = RUN_LIFESPAN) -> Iterator[IsolatedQueue]:
     store = app.client.store
     with store.redirected(url), _in_environment(url):
         try:
-            yield IsolatedQueue(app, state)
+            with closing(IsolatedQueue(app, state)) as queue:
+                yield queue
         finally:
             store.run(time_travel.erase(store))
