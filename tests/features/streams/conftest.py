@@ -1,0 +1,9 @@
+import pytest
+
+from soloq.testing.queue import IsolatedQueue
+
+
+@pytest.fixture
+def kit(app):
+    """The test kit on the test's audited server."""
+    return IsolatedQueue(app, None)
