@@ -139,6 +139,8 @@ class Enqueuer(Generic[P, R]):
             definition.check_key(options.unique)
         if options.fair and not options.fair_key:
             options.fair.check_fits(f"task {definition.name!r}", definition.parameters)
+        if options.signal and not definition.is_workflow:
+            raise UsageError(f"signal= is for an @app.workflow, and {definition.name!r} is a plain task")
         self.definition = definition
         self.options = options
 
