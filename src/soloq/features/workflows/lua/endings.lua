@@ -20,6 +20,8 @@ local function stop(run, reason, at)
   local spares = run.phase == constants.SHIELDED
   run.cancels, run.stamp = 1, 0
   journal.add(run, cmsgpack.pack({ 'stop', at, reason, spares }))
+  -- For needed.lua: the steps before this number are no longer wanted, and later ones clean up.
+  call('HSET', TASK .. run.id, 'stopped_before', spares and 0 or run.next)
   if not spares then stop_open_steps(run, 'stop') end
 end
 
