@@ -29,7 +29,7 @@ def overview(request: DashboardRequest) -> Response:
         not overdue and paging.last > 1 and inspector.store.run(inspection.has_overdue(inspector.store))
     )
     return request.page(
-        "schedule_list.html",
+        "schedules.html",
         "schedules",
         entries=entries,
         paging=paging,
@@ -49,7 +49,7 @@ def detail(request: DashboardRequest) -> Response:
             schedule = inspector.load_schedule(id)
     events = inspector.schedule_history(id, page=paging.number, size=paging.size)
     shown = {"id": id, "entry": entry, "schedule": schedule, "events": events, "paging": paging}
-    return request.page("schedule_page.html", "schedules", about=presentation, **shown)
+    return request.page("schedule.html", "schedules", about=presentation, **shown)
 
 
 def form(request: DashboardRequest) -> Response:
