@@ -88,6 +88,8 @@ class Blocker:
     """A few words, for a list."""
     text: str
     """Whole sentences, with the remedy if there is one."""
+    limit: str | None = None
+    """The name of the limit that the task, or a step of the run, waits for."""
 
     @property
     def is_fault(self) -> bool:

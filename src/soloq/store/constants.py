@@ -71,3 +71,9 @@ SHIELDED = 1
 
 UNDOING = 2
 """The phase of a run that has failed for good, and runs its undos."""
+
+GRANTED, WAIT_LOCALLY, WAIT_LOCALLY_RESERVED, TOO_COSTLY = 0, -1, -2, -3
+"""What a limit answers in place of a position in its line."""
+
+LOCAL_WAIT_NEVER, LOCAL_WAIT_IF_RESERVED, LOCAL_WAIT_IF_FIRST = 0, 1, 2
+"""When a task that lacks only a free permit may wait for it in its worker. Each includes the one before."""
