@@ -58,7 +58,10 @@ class Question:
 
 @dataclass(frozen=True, slots=True)
 class Done:
-    """An action's report. The message names its subject, and `data` is what --json prints."""
+    """An action's report. The message names its subject, and `data` is what --json prints.
+
+    If that is costly to read, give a function that returns it.
+    """
 
     message: str
     data: object = None

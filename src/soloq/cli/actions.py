@@ -62,7 +62,8 @@ class Terminal(Operator):
 def report(done: Done, as_json: bool) -> None:
     """Print what an action did. A failure ends the command."""
     if as_json:
-        output.print_json({"message": done.message} if done.data is None else done.data)
+        data = done.data() if callable(done.data) else done.data
+        output.print_json({"message": done.message} if data is None else data)
     else:
         output.say(done.message, err=done.failed)
     if done.failed:
