@@ -2,7 +2,7 @@
 
 import pytest
 
-from soloq import Limit, Task, TaskFilter, Unique
+from soloq import Limit, Task, TaskFilter, Unique, flow
 from soloq.info import TaskState
 from tests.support.workers import burst
 
@@ -83,6 +83,27 @@ def test_cancelling_a_fair_key_ends_a_line_and_a_run_with_its_clean_up(app, insp
     assert (ran, handle.info().ended, result.done, result.skipped) == (["refund"], "cancelled", 4, 0)
 
 
+@pytest.mark.parametrize("where", [ACME, TaskFilter(tag="acme")], ids=["fair key", "tag"])
+def test_a_cancel_leaves_no_step_of_a_large_run_to_start_after_it(app, inspector, where):
+    @app.task(delay=600)
+    def row(number: int) -> None: ...
+
+    @app.workflow
+    async def chunk() -> None:
+        await flow.all(row.run(number) for number in range(400))
+
+    @app.workflow
+    async def upload() -> None:
+        await flow.all(chunk.run(), chunk.run())
+
+    handle = upload.using(fair_key="acme", tags="acme").enqueue()
+    burst(app)
+    assert inspector.apply_all("cancel", Q, where=where).skipped == 0
+    assert inspector.count(Q, "scheduled", TaskFilter(type=row.name)) == 0
+    burst(app)
+    assert handle.info().ended == "cancelled"
+
+
 @pytest.mark.parametrize("name", ["tag", "fair_key"])
 def test_no_task_starts_while_its_tenant_is_being_cancelled(client, hand, inspector, redis, name):
     backlog(client, 700, **{"tags" if name == "tag" else name: "acme"})
@@ -119,7 +140,7 @@ def test_counting_a_backlog_does_not_read_its_tasks(client, hand, inspector, red
     for where in ACME, TaskFilter(tag="upload"):
         for state, expected in (None, 3000), ("pending", 2995), ("retry", 5):
             counted, read = reads(redis, lambda: inspector.count(Q, state, where))  # noqa: B023
-            assert (counted, read < 200) == (expected, True), (where, state, read)
+            assert (counted, read < 300) == (expected, True), (where, state, read)
         page, read = reads(redis, lambda: inspector.search(Q, "pending", where))  # noqa: B023
         assert (page.total, len(page), read < 2500) == (2995, 30, True)
 

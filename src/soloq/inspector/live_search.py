@@ -5,18 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import inf
 from time import monotonic
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from soloq.store.connection.operation import Operation
+from soloq.store.inspection.batches import BatchedSearch
 
-
-class Batched(Protocol):
-    complete: bool
-
-    def next_batch(self) -> Operation[None]: ...
-
-
-Search = TypeVar("Search", bound=Batched)
+Search = TypeVar("Search", bound=BatchedSearch)
 
 MATCHES_KEPT = 10_000
 """A screen counts all matches, and pages through this many."""

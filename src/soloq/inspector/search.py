@@ -48,7 +48,8 @@ class SearchMethods(Scoped):
         limit = validation.count("limit", limit, least=1, most=checks.LARGEST_PAGE)
         chosen = None if names is None else (yield from self._chosen(names))
         search = EverywhereSearch(self.store, checks.name("text", text), chosen, limit)
-        return (yield from search.finish(progress))
+        yield from search.finish(progress)
+        return (yield from search.findings())
 
     @operation
     def search(
@@ -103,7 +104,7 @@ class SearchMethods(Scoped):
         state = checks.state_or_any(state, group, where)
         queue = yield from self._known(queue)
         if not where:
-            return sum((yield from listing.sizes(self.store, queue, state, group)).values())
+            return sum((yield from listing.places(self.store, queue, state, group)).values())
         return (yield from TaskSearch(self.store, queue, state, group, where).finish(progress)).count
 
     @operation
@@ -157,6 +158,4 @@ class SearchMethods(Scoped):
         """
         text, type = checks.optional_name("text", text), checks.optional_name("type", type)
         search = KeySearch(self.store, (yield from self._chosen(names)), text, type)
-        while not search.complete:
-            yield from search.next_batch()
-        return search.keys
+        return (yield from search.finish()).keys

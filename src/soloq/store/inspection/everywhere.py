@@ -5,20 +5,19 @@ It scans Redis's keys instead of walking the states, so a task that changes stat
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Collection, Sequence
 from heapq import nsmallest
 
 from soloq.info import TaskInfo
 from soloq.model.task_filter import TaskFilter
-from soloq.snapshots import Findings, Match, OnProgress
-from soloq.store.connection.link import raise_on_error
+from soloq.snapshots import Findings, Match
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
-from soloq.store.inspection import SCAN_COUNT, given, listing, processes, queues
+from soloq.store.inspection import given, listing, queues
+from soloq.store.inspection.batches import BatchedSearch, KeyScan
 from soloq.store.inspection.filters import id_ends, stored_spellings, unquoted
 from soloq.store.inspection.key_search import KeySearch
-from soloq.store.operations.reading import glob_escaped, text
+from soloq.store.operations.reading import text
 from soloq.store.script import Script
 from soloq.store.store import Store
 
@@ -32,8 +31,8 @@ _ALWAYS_LEFT_OUT = (
 )
 
 
-class EverywhereSearch:
-    """Call `next_batch` until it is `complete`.
+class EverywhereSearch(BatchedSearch):
+    """Searches the tasks, and then the uniqueness keys.
 
     names: the queues to search. All of them if None.
     keep: how many of the closest matches to remember.
@@ -48,18 +47,13 @@ class EverywhereSearch:
         TaskFilter(text=self.text)  # Refuses text that is empty or too long.
         skip = {name: True for part in hidden for name in (part, *_DERIVED[part])}
         self._request = given(text=stored_spellings(self.text), id_ends=id_ends(self.text.lower()), skip=skip)
-        self._queues: list[str] | None = None
-        self._servers: list[list[str]] = []
-        self._cursor = 0
+        self._scan: KeyScan | None = None
         self._unread: dict[str, list[bytes]] = {}
-        self._ready: deque[tuple[str, list[bytes]]] = deque()
         self._best: dict[tuple[str, bytes], tuple[int, str]] = {}
         self._counted: set[int] = set()
         self._keys: KeySearch | None = None
         self._left_out: list[str] = []
         self.by_id: list[TaskInfo] = []
-        self.complete = False
-        self.searched = self.total = 0
 
     @property
     def count(self) -> int:
@@ -68,24 +62,18 @@ class EverywhereSearch:
 
     def next_batch(self) -> Operation[None]:
         """Check the next few hundred tasks or keys."""
-        if self._queues is None:
-            yield from self._begin()
-        elif self._ready:
-            yield from self._check(*self._ready.popleft())
-        elif self._servers:
-            yield from self._scan(self._servers[-1])
+        if self._scan is None:
+            return (yield from self._begin())
+        # A call serves one queue, so ids wait until there are enough for one.
+        enough = 1 if self._scan.complete else MAX_BATCH
+        if queue := next((queue for queue, ids in self._unread.items() if len(ids) >= enough), None):
+            yield from self._check(queue, self._unread[queue])
+        elif not self._scan.complete:
+            yield from self._read_keys(self._scan)
         elif self._keys and not self._keys.complete:
             yield from self._keys.next_batch()
         else:
             self.complete, self.total = True, self.searched
-
-    def finish(self, progress: OnProgress | None = None) -> Operation[Findings]:
-        """Search to the end."""
-        while not self.complete:
-            yield from self.next_batch()
-            if progress:
-                progress(self.searched, self.total)
-        return (yield from self.findings())
 
     def _begin(self) -> Operation[None]:
         store = self._store
@@ -105,36 +93,18 @@ class EverywhereSearch:
         self.by_id = yield from listing.find(store, self._typed, names)
         for task in self.by_id:
             self._add(task.queue, task.id.encode(), "id", _BY_ID)
-        self._servers = yield from processes.queues_by_server(store, names)
         if "payload" not in self._hidden:
             self._keys = KeySearch(store, names, self.text, None, self._keep)
-        self._queues = names
+        self._scan = KeyScan(store, names, "t:*")
 
-    def _scan(self, names: list[str]) -> Operation[None]:
-        start = self._store.global_key("{")
-        command = ("SCAN", str(self._cursor), "MATCH", f"{glob_escaped(start)}*}}:t:*", "COUNT", SCAN_COUNT)
-        (reply,) = yield from self._store.link.request(self._store.queue_key(names[0]), [command])
-        following, keys = raise_on_error(reply)
-        by_start = {f"{start}{name}".encode(): name for name in names}
-        for key in keys:
-            head, _, id = key.partition(b"}:t:")
-            if (queue := by_start.get(head)) is not None:
-                self._unread.setdefault(queue, []).append(id)
-        self._cursor = int(following)
-        if not self._cursor:
-            self._servers.pop()
-        # A call serves one queue, so ids wait until there are enough for one.
-        for queue in [q for q, ids in self._unread.items() if len(ids) >= MAX_BATCH or not self._cursor]:
-            self._ready.append((queue, self._unread.pop(queue)))
+    def _read_keys(self, scan: KeyScan) -> Operation[None]:
+        for queue, keys in (yield from scan.next_page()).items():
+            self._unread.setdefault(queue, []).extend(key[2:] for key in keys if key.startswith(b"t:"))
 
     def _check(self, queue: str, ids: list[bytes]) -> Operation[None]:
         base = self._store.queue_key(queue)
-        taken = 0
-        try:
-            taken, *matches = yield from self._store.call(_FIND, base, self._request, ids[:MAX_BATCH])
-        finally:
-            if taken < len(ids):
-                self._ready.appendleft((queue, ids[taken:]))
+        taken, *matches = yield from self._store.call(_FIND, base, self._request, ids[:MAX_BATCH])
+        del ids[:taken]
         self.searched += taken
         self.total = max(self.total, self.searched)
         for id, part, closeness in matches:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 import msgspec
 
@@ -12,23 +11,15 @@ from soloq.model import encoding
 from soloq.model.task import key_name
 from soloq.model.task_filter import TaskFilter
 from soloq.snapshots import KeyInfo, KeyKind
-from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import Operation
-from soloq.store.inspection import SCAN_COUNT, keys, processes
+from soloq.store.inspection import SCAN_COUNT, keys
+from soloq.store.inspection.batches import BatchedSearch, KeyScan
 from soloq.store.inspection.filters import stored_spellings
-from soloq.store.operations.reading import glob_escaped
 from soloq.store.store import Store
 
 
-class _Scan(NamedTuple):
-    """The index of one queue's held keys, or all expiring keys on the server of some queues."""
-
-    queues: list[str]
-    held: bool
-
-
-class KeySearch:
-    """Call `next_batch` until it is `complete`.
+class KeySearch(BatchedSearch):
+    """The held keys of each queue come from its index, and those that expire from a scan of Redis.
 
     text: looked for in a key's text and type and in its holder's payload, in any letter case. A key that was
         made from exactly this text is found however long it is, and so is one with this name or holder.
@@ -50,13 +41,16 @@ class KeySearch:
         loosen: bool = False,
     ) -> None:
         self._store, self._queues, self._keep = store, queues, keep
-        self.type, self._kind, self._loosen = type, kind, loosen
+        self._kind, self._loosen = kind, loosen
         self._wanted = {"text": stored_spellings(text), "digests": _digests_of(text)} if text else None
-        self._scans: list[_Scan] | None = None
-        self._cursor = 0
         self._found: dict[tuple[str, str], KeyInfo | None] = {}
-        self.complete = False
-        self.searched = 0
+        self._start(type)
+
+    def _start(self, type: str | None) -> None:
+        self.type, self.searched, self._cursor = type, 0, 0
+        self._held_left = [] if self._kind else list(self._queues)
+        # This matches both `cooling:` and `unique:`.
+        self._expiring = KeyScan(self._store, self._queues, f"[cu][on]*:{keys.name_pattern(type)}")
 
     @property
     def count(self) -> int:
@@ -71,44 +65,30 @@ class KeySearch:
 
     def next_batch(self) -> Operation[None]:
         """Check the next thousand keys or so."""
-        if self._scans is None:
-            servers = yield from processes.queues_by_server(self._store, self._queues)
-            self._scans = [_Scan(on, False) for on in servers]
-            self._scans += [] if self._kind else [_Scan([queue], True) for queue in self._queues]
-        if self._scans:
-            cursor, names = yield from self._scan(self._scans[-1])
-            for queue, found in names.items():
-                self.searched += len(found)
-                for key in (yield from keys.describe(self._store, queue, found, self._wanted)):
-                    self._consider(key)
-            self._cursor = cursor
-            if not cursor:
-                self._scans.pop()
-        if self._scans:
+        for queue, names in (yield from self._next_names()).items():
+            self.searched += len(names)
+            for key in (yield from keys.describe(self._store, queue, names, self._wanted)):
+                self._consider(key)
+        if self._held_left or not self._expiring.complete:
             return
         if self._loosen and not self._found and (looser := TaskFilter(type=self.type).looser()):
-            self.type, self._scans, self.searched = looser.type, None, 0
+            self._start(looser.type)
         else:
             self.complete = True
 
-    def _scan(self, scan: _Scan) -> Operation[tuple[int, dict[str, list[bytes]]]]:
-        store, first, pattern = self._store, scan.queues[0], keys.name_pattern(self.type)
-        if scan.held:
-            cursor, found = yield from keys.scan(store, first, "held", pattern, self._cursor, SCAN_COUNT)
-            return cursor, {first: found}
-        # One pass through the server serves all its queues, and both `cooling:` and `unique:`.
-        match = f"{glob_escaped(store.global_key('{'))}*}}:[cu][on]*:{pattern}"
-        command = ("SCAN", str(self._cursor), "MATCH", match, "COUNT", SCAN_COUNT)
-        following, stored = raise_on_error(
-            (yield from store.link.request(store.queue_key(first), [command]))[0]
+    def _next_names(self) -> Operation[dict[str, list[bytes]]]:
+        if not self._held_left:
+            kinds = [self._kind] if self._kind else keys.PREFIXES
+            starts = tuple(keys.PREFIXES[kind].encode() for kind in kinds)
+            page = {} if self._expiring.complete else (yield from self._expiring.next_page())
+            return {q: [key.partition(b":")[2] for key in page[q] if key.startswith(starts)] for q in page}
+        queue, pattern = self._held_left[-1], keys.name_pattern(self.type)
+        self._cursor, names = yield from keys.scan(
+            self._store, queue, "held", pattern, self._cursor, SCAN_COUNT
         )
-        names: dict[str, list[bytes]] = {}
-        for queue in scan.queues if stored else ():
-            for kind in [keys.PREFIXES[self._kind]] if self._kind else keys.PREFIXES.values():
-                prefix = store.queue_key(queue, kind).encode()
-                if own := [key.removeprefix(prefix) for key in stored if key.startswith(prefix)]:
-                    names.setdefault(queue, []).extend(own)
-        return int(following), names
+        if not self._cursor:
+            self._held_left.pop()
+        return {queue: names}
 
     def _consider(self, key: KeyInfo) -> None:
         fits = keys.has_type(key, self.type) and (self._kind is None or keys.is_of_kind(key, self._kind))

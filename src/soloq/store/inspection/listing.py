@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import islice, product
+from itertools import islice
 from math import ceil
 from typing import Any
 
@@ -11,19 +11,19 @@ from soloq.features.groups.inspection import groups
 from soloq.info import TaskInfo, TaskState
 from soloq.model.task_filter import TaskFilter
 from soloq.snapshots import Page
-from soloq.store.connection.link import raise_on_error
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
-from soloq.store.inspection import SCAN_COUNT, given, processes, queues
+from soloq.store.inspection import given, queues
+from soloq.store.inspection.batches import KeyScan
 from soloq.store.inspection.filters import filter_request, unquoted
-from soloq.store.operations.reading import glob_escaped, read_each, text
+from soloq.store.operations.reading import glob_escaped, read_each
 from soloq.store.operations.tasks import describe, read_info
 from soloq.store.script import Script
 from soloq.store.store import Store
 
 _LIST = Script("inspect/list", writes=False)
 MOST_SEARCHED = 5000
-"""Only tags have an index, so one page of a filtered listing looks at no more than these."""
+"""Most filters have no index, so one page of a filtered listing looks at no more than these."""
 _PLACE_SPAN = 2**28
 # While a hold keeps tasks from starting, they move only from an earlier one of these to a later one.
 _IN_ORDER_OF_MOVES = ("active", "retry", "scheduled", "aggregating", "pending", "archived", "completed")
@@ -56,48 +56,33 @@ def find(store: Store, typed: str, names: Sequence[str] | None = None) -> Operat
 def find_by_ends(store: Store, start: str, end: str) -> Operation[list[TaskInfo]]:
     """Tasks whose id has this start and this end. It scans all keys of every server."""
     found: dict[tuple[str, str], TaskInfo] = {}
-    pattern = f"{glob_escaped(store.global_key('{'))}*}}:t:{glob_escaped(start)}*{glob_escaped(end)}"
-    for names in (yield from processes.queues_by_server(store, (yield from queues.names(store)))):
-        cursor = None
-        while cursor != b"0" and len(found) < MOST_FOUND:
-            command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", SCAN_COUNT)
-            cursor, keys = raise_on_error(
-                (yield from store.link.request(store.queue_key(names[0]), [command]))[0]
-            )
-            for key, queue in product(map(text, keys[:MOST_FOUND]), names):
-                id = key.removeprefix(store.queue_key(queue, "t:"))
-                if id != key and id.startswith(start) and (info := (yield from one(store, queue, id))):
-                    found[queue, id] = info
+    scan = KeyScan(store, (yield from queues.names(store)), f"t:{glob_escaped(start)}*{glob_escaped(end)}")
+    while not scan.complete and len(found) < MOST_FOUND:
+        for queue, keys in (yield from scan.next_page()).items():
+            ids = [key[2:] for key in keys if key.startswith(f"t:{start}".encode())][:MOST_FOUND]
+            found |= {(queue, info.id): info for info in (yield from by_ids(store, queue, None, ids))}
     return [found[place] for place in sorted(found)][:MOST_FOUND]
-
-
-def sizes(
-    store: Store, queue: str, state: TaskState | None, group: str | None, tag: str | None = None
-) -> Operation[dict[str | None, int]]:
-    """How many tasks the state has, by group. Only aggregating tasks have a group other than None.
-
-    With a `tag`, it is how many entries that has in the index, which is what a search goes through.
-    """
-    if tag or state is None:
-        index = store.queue_key(queue, "tags")
-        return {group: (yield from store.command("ZLEXCOUNT", index, f"[{tag}\n", f"({tag}\v"))}
-    if state is TaskState.AGGREGATING and group is None:
-        return {each.group: each.size for each in (yield from groups(store, queue))}
-    if state in (TaskState.PENDING, TaskState.SCHEDULED, TaskState.ARCHIVED):
-        # None of these is all of one list or set.
-        return {None: getattr((yield from queues.stats(store, [queue], memory=False))[0], state)}
-    key = store.queue_key(queue, state if group is None else f"g:{group}")
-    return {group: (yield from store.command("LLEN" if state is TaskState.ACTIVE else "ZCARD", key))}
 
 
 def places(
     store: Store, queue: str, state: TaskState | None, group: str | None, tag: str | None = None
 ) -> Operation[dict[tuple[TaskState | None, str | None], int]]:
-    """As `sizes`, by state and group. With neither a state nor a tag, it has every state."""
+    """Where a walk goes, by state and group, and how many tasks each place has. No state means every state.
+
+    With a `tag` there is one place, and its size is how many entries that has in the index.
+    """
+    if tag:
+        index = store.queue_key(queue, "tags")
+        return {(state, group): (yield from store.command("ZLEXCOUNT", index, f"[{tag}\n", f"({tag}\v"))}
+    if group is not None:
+        return {(state, group): (yield from store.command("ZCARD", store.queue_key(queue, f"g:{group}")))}
+    (info,) = yield from queues.stats(store, [queue], memory=False)
     found: dict[tuple[TaskState | None, str | None], int] = {}
-    for each in [state] if state or tag else map(TaskState, _IN_ORDER_OF_MOVES):
-        by_group = yield from sizes(store, queue, each, group, tag)
-        found |= {(each, name): size for name, size in by_group.items()}
+    for each in [state] if state else map(TaskState, _IN_ORDER_OF_MOVES):
+        if each is TaskState.AGGREGATING:
+            found |= {(each, one.group): one.size for one in (yield from groups(store, queue))}
+        else:
+            found[each, None] = info.count(each)
     return found
 
 

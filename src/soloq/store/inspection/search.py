@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 from soloq.info import TaskInfo, TaskState
 from soloq.model.task_filter import TaskFilter
-from soloq.snapshots import ErrorGroup, OnProgress, Page
+from soloq.snapshots import ErrorGroup, Page
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import given, listing, queues
+from soloq.store.inspection.batches import BatchedSearch
 from soloq.store.inspection.filters import filter_request
 from soloq.store.messages import as_datetime
 from soloq.store.operations.reading import text
@@ -21,13 +22,12 @@ _SEARCH = Script("inspect/search", writes=False)
 _COUNT_TAG = Script("inspect/count_tag", writes=False)
 
 
-class TaskSearch:
-    """Call `next_batch` until it is `complete`. It checks every task that stays in the state.
+class TaskSearch(BatchedSearch):
+    """It checks every task that stays in the state.
 
     keep: how many of the matches' ids to remember, for `page`.
     by_error: also sort the matches into `error_groups`.
     by_index: with a tag, go through its tasks, and not through those of the state.
-    loosen: if nothing matches, search again with `TaskFilter.looser`. `where` is the filter in use.
     """
 
     def __init__(
@@ -41,19 +41,13 @@ class TaskSearch:
         keep: int = 0,
         by_error: bool = False,
         by_index: bool = True,
-        loosen: bool = False,
     ) -> None:
         self._store, self._queue, self._state, self._group = store, queue, state, group
-        self._keep, self._by_error, self._loosen = keep, by_error, loosen
-        self._by_index = by_index
+        self._keep, self._by_error, self._by_index = keep, by_error, by_index
         # The archive is walked from its oldest task, and listed from its newest.
         self._newest_first = state is TaskState.ARCHIVED
-        self._start(where)
-
-    def _start(self, where: TaskFilter) -> None:
         self.where, self._filter = where, filter_request(where)
-        self.complete = False
-        self.count = self.searched = self.total = 0
+        self.count = 0
         self.ids: list[bytes] = []
         self._errors: dict[tuple[bytes, bytes], ErrorGroup] = {}
         self._may_count_by_index = self._by_index and where.conditions().keys() == {"tag"}
@@ -75,20 +69,7 @@ class TaskSearch:
                 self.count, self.searched, self._places_left = max(count, len(self.ids)), self.total, []
         if self._places_left:
             yield from self._search(self._places_left)
-        if self._places_left:
-            return
-        if self._loosen and self.total and not self.count and (looser := self.where.looser()):
-            self._start(looser)
-        else:
-            self.complete = True
-
-    def finish(self, progress: OnProgress | None = None) -> Operation[Self]:
-        """Search to the end."""
-        while not self.complete:
-            yield from self.next_batch()
-            if progress:
-                progress(self.searched, self.total)
-        return self
+        self.complete = not self._places_left
 
     def _count_by_index(self) -> Operation[int | None]:
         """How many tasks have the tag, if there is a quicker way to tell than reading them.
@@ -96,9 +77,7 @@ class TaskSearch:
         Those in the queue's largest state are the ones that are in no other, so a backlog is never read.
         """
         store, queue = self._store, self._queue
-        tagged: int | None = yield from store.call(
-            _COUNT_TAG, store.queue_key(queue), {"tag": self.where.tag}
-        )
+        tagged: int | None = yield from store.call(_COUNT_TAG, store.queue_key(queue), self._filter)
         if tagged is None or self._state is None:
             return tagged
         (info,) = yield from queues.stats(store, [queue], memory=False)
@@ -108,9 +87,8 @@ class TaskSearch:
             return None
         found = 0
         for state in scanned:
-            found += (
-                yield from TaskSearch(store, queue, state, None, self.where, by_index=False).finish()
-            ).count
+            search = TaskSearch(store, queue, state, None, self.where, by_index=False)
+            found += (yield from search.finish()).count
         return max(0, tagged - found) if is_largest else found
 
     def _search(self, places_left: list[tuple[TaskState | None, str | None]]) -> Operation[None]:

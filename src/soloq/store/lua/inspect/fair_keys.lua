@@ -2,10 +2,10 @@
 -- Returns {whether the blocked ones are estimated, then {key, pending, blocked, the longest wait} for each}, where the
 -- empty key stands for the tasks with none. Its work does not grow with the queue.
 
+local index = require('inspect/index')
 local lists = require('inspect/lists')
 local pending_search = require('lifecycle/pending_search')
 local place = require('lifecycle/place')
-local search = require('fairness/search')
 local try = require('inspect/try')
 local turns = require('fairness/turns')
 
@@ -37,7 +37,7 @@ end
 -- Go moves the oldest tasks first, so the entries from before `first_score` are stale. Each priority has two ranges of
 -- later ones: those that arrived at the back, and those that returned to the front.
 local function measure(key)
-  local count, longest = 0, 0
+  local count, longest, id_of = 0, 0, index.of_fair_key(key).id_of
   if key == '' then count, longest = lists.length(Q .. 'pending'), waited(pending_search.range(0, 1)[1]) end
   local entry = has_turns and first_entry('ZRANGEBYLEX', '[' .. key .. '\n', '(' .. key .. '\v')
   while entry do
@@ -47,7 +47,7 @@ local function measure(key)
     back, front = '[' .. back, '(' .. front .. '\255'
     count = count + call('ZLEXCOUNT', ENTRIES, back, ends) + call('ZLEXCOUNT', ENTRIES, starts, front)
     local at_back, at_front = first_entry('ZRANGEBYLEX', back, ends), first_entry('ZREVRANGEBYLEX', front, starts)
-    longest = math.max(longest, waited(at_back and search.id_of(at_back)), waited(at_front and search.id_of(at_front)))
+    longest = math.max(longest, waited(at_back and id_of(at_back)), waited(at_front and id_of(at_front)))
     entry = first_entry('ZRANGEBYLEX', ends, '(' .. key .. '\v')
   end
   return count, longest
@@ -75,7 +75,7 @@ local blocked, blocked_for, is_estimate = sample_blocked()
 local keys, sizes = {}, { [''] = 0 }
 local function consider(key)
   if sizes[key] then return end
-  sizes[key] = search.count(key) + (blocked[key] or 0)
+  sizes[key] = index.of_fair_key(key).count() + (blocked[key] or 0)
   append(keys, key)
 end
 for _, key in ipairs(has_turns and candidates() or {}) do consider(key) end
@@ -83,8 +83,8 @@ for key in pairs(blocked) do consider(key) end
 table.sort(keys, function(a, b) return sizes[a] > sizes[b] end)
 
 local reply = { is_estimate and 1 or 0 }
-for index = #keys > 0 and 0 or 1, math.min(#keys, request.limit) do
-  local key = keys[index] or ''
+for rank = #keys > 0 and 0 or 1, math.min(#keys, request.limit) do
+  local key = keys[rank] or ''
   local pending, longest = measure(key)
   append(reply, { key, pending, math.floor((blocked[key] or 0) + 0.5), math.max(longest, blocked_for[key] or 0) })
 end

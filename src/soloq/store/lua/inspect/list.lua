@@ -16,9 +16,9 @@ local tag, fair_key = request.filter and request.filter.tag, request.filter and 
 
 -- Those of the fair key that wait for their turn, and then the list, to which Go may have moved some.
 local function pending_with_fair_key(start, size)
-  local search, lists = require('fairness/search'), require('inspect/lists')
-  local count, list = search.count(fair_key), states.key_of('pending')
-  local ids = start < count and search.range(fair_key, start, size) or lists.range(list, start - count, size)
+  local index, lists = require('inspect/index').of_fair_key(fair_key), require('inspect/lists')
+  local count, list = index.count(), states.key_of('pending')
+  local ids = start < count and index.range(start, size) or lists.range(list, start - count, size)
   return ids, count + lists.length(list)
 end
 
@@ -34,7 +34,8 @@ local ids, total
 if ARGV[2] then
   ids, total = { unpack(ARGV, 2) }, #ARGV - 1
 elseif tag then
-  ids, total = require('tags/search').range(tag, request.start, request.look), require('tags/search').count(tag)
+  local index = require('inspect/index').of_tag(tag)
+  ids, total = index.range(request.start, request.look), index.count()
 elseif fair_key and state == 'pending' then
   ids, total = pending_with_fair_key(request.start, request.look)
 elseif state == 'archived' then

@@ -86,9 +86,10 @@ local function walk_turns(cursor, visit, may_skip)
   local waiting = pending_search.count_turns()
   if waiting == 0 then return true end
   if not fair_key then return walk_set(cursor, visit, 'scheduled', 0, waiting) end
-  local search = require('fairness/search')
-  if not may_skip or search.has_stale_entries() then return search.next_batch(fair_key, cursor, visit) end
-  unread = search.count(fair_key, cursor.entry)
+  local index = require('inspect/index').of_fair_key(fair_key)
+  local has_stale_entries = call('ZCARD', require('fairness/turns').ENTRIES) ~= waiting
+  if not may_skip or has_stale_entries then return (index.next_batch(cursor, visit)) end
+  unread = index.count(cursor.entry)
   return true
 end
 
@@ -106,7 +107,8 @@ end
 -- With `may_skip`, the tasks that an index shows to have the fair key are only counted, in the third value.
 local function next_batch(visit, may_skip)
   if request.hold then require('fairness/holds').renew(request.hold) end
-  local count, visited = tag and require('tags/search').count(tag) or states.count(state, group), 0
+  local tagged = tag and require('inspect/index').of_tag(tag)
+  local count, visited = tagged and tagged.count() or states.count(state, group), 0
   if count == 0 then return false, 0, 0 end
   local cursor = ARGV[2] and cmsgpack.unpack(ARGV[2]) or { left = 2 * count + MAX_BATCH }
   local function count_and_visit(id, take_out)
@@ -116,7 +118,7 @@ local function next_batch(visit, may_skip)
   end
   local ended
   if tag then
-    ended, visited = require('tags/search').next_batch(tag, cursor, visit)
+    ended, visited = tagged.next_batch(cursor, visit)
   elseif states.IS_LIST[state] then
     ended = (state == 'pending' and walk_pending or walk_active)(cursor, count_and_visit, may_skip)
   else
