@@ -46,7 +46,8 @@ def _tasks(request: DashboardRequest) -> Page[TaskInfo]:
 def _find(request: DashboardRequest) -> Findings:
     hidden = [part for part, formatter in request.site.formatters.items() if formatter]
     search = EverywhereSearch(request.inspector.store, request.need("text"), None, _LARGEST_PAGE, hidden)
-    found = request.inspector.store.run(search.finish())
+    request.inspector.store.run(search.finish())
+    found = request.inspector.store.run(search.findings())
     return replace(
         found, matches=[replace(each, task=_formatted(request, each.task)) for each in found.matches]
     )
