@@ -12,7 +12,8 @@ from uuid import UUID, uuid4
 
 from soloq.app.arguments.signals import read_signal
 from soloq.errors import TaskFailedError, UsageError
-from soloq.features.workflows.replay import PAUSE, SLICE, Awaiting, Replay
+from soloq.features.workflows.asking import PAUSE, SLICE, Awaiting
+from soloq.features.workflows.replay import Replay
 from soloq.features.workflows.step import (
     Awaited,
     Cancelled,

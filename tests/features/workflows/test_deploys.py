@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from soloq import Task, UsageError, flow
-from soloq.features.workflows import replay
+from soloq.features.workflows import asking
 from soloq.testing.queue import IsolatedQueue
 
 
@@ -225,8 +225,8 @@ def test_an_endless_loop_ends_at_a_limit_that_it_cannot_catch(deploy, ran, monke
             except Exception:
                 continue
 
-    assert replay.MAX_STEPS == 100_000
-    monkeypatch.setattr(replay, "MAX_STEPS", 20)
+    assert asking.MAX_STEPS == 100_000
+    monkeypatch.setattr(asking, "MAX_STEPS", 20)
     run = deploy(endless)
     handle = run.enqueue()
     run.drain()

@@ -69,7 +69,8 @@ def test_every_ending_raises_in_the_body_and_then_undoes(app, do, ran, drain, wa
     assert ending != "deadline" or "the run's deadline passed" in handle.info().last_error
 
 
-def test_a_cancel_spares_the_clean_up_after_a_failure(do, ran, drain, wait):
+@pytest.mark.parametrize("ending", ["two cancels", "deadline"])
+def test_an_ending_spares_the_clean_up_after_a_failure(app, do, ran, drain, wait, ending):
     @do.workflow
     async def order() -> None:
         try:
@@ -81,12 +82,12 @@ def test_a_cancel_spares_the_clean_up_after_a_failure(do, ran, drain, wait):
 
     do.broken.add("ship")
     do.slow.add("refund")
-    handle = order.enqueue()
+    handle = order.using(deadline=datetime.now(UTC) + timedelta(seconds=50)).enqueue()
     drain()
-    handle.cancel()
+    ENDINGS[ending](app, handle, wait)
     wait(0)
     wait(100)
-    assert (ran, handle.info().ended) == (["ship", "refund", "apologize"], "cancelled")
+    assert (ran, handle.info().state) == (["ship", "refund", "apologize"], "archived")
 
 
 def test_only_force_skips_the_clean_up_or_deletes_a_live_run(app, do, ran, drain, leftovers):

@@ -8,7 +8,7 @@ from contextlib import aclosing, asynccontextmanager
 import pytest
 
 from soloq import DuplicateTaskError, TaskFailedError, Unique, flow
-from soloq.features.workflows import bodies, replay
+from soloq.features.workflows import asking, bodies
 from tests.support.servers import wait_for
 from tests.support.workers import burst, serving
 
@@ -290,7 +290,7 @@ async def reusing_a_loser(do):
     ],
 )
 def test_a_misuse_cannot_be_caught_and_nothing_is_paid_after_it(do, ran, drain, monkeypatch, body, text):
-    monkeypatch.setattr(replay, "MAX_ARGUMENT_BYTES", 0)
+    monkeypatch.setattr(asking, "MAX_ARGUMENT_BYTES", 0)
 
     @do.workflow
     async def run() -> None:

@@ -341,7 +341,7 @@ def test_a_rewind_past_a_child_goes_on(app, do, where, ran, drain, child_is, lef
 
 
 @pytest.mark.parametrize("why", ["misuse", "revoke", "crash", "bad step", "bad result"])
-def test_undos_run_at_every_kind_of_failure(app, do, ran, drain, hand, wait, why):
+def test_undos_run_at_every_kind_of_failure(app, do, ran, drain, hand, kit, wait, why):
     async def order() -> object:
         await do("charge").with_undo(lambda receipt: do("refund"))
         if why == "bad step":
@@ -355,8 +355,10 @@ def test_undos_run_at_every_kind_of_failure(app, do, ran, drain, hand, wait, why
     drain()
     if why != "bad step":
         handle.signal("go")
-    for _ in range(2 * (why == "crash")):
-        hand.claim()
+    for _ in range(7 * (why == "crash")):
+        kit.advance(2)
+        hand.run_maintenance()
+        assert hand.claim()
         hand.crash()
     wait(30)
     assert ran == ["charge", "refund"]
@@ -417,3 +419,18 @@ def test_wrong_undos_are_refused(do, drain, body, text):
     handle = order.enqueue()
     drain()
     assert text in handle.info().last_error
+
+
+def test_a_crash_with_no_retry_left_still_lets_the_body_make_its_undo(app, do, ran, drain, hand, wait):
+    async def order() -> None:
+        await do("charge").with_undo(lambda receipt: do(f"refund {receipt}"))
+        raise ValueError
+
+    handle = do.workflow(order, max_retry=0).enqueue()
+    burst(app, concurrency=1, max_tasks=1, queues=["default"])
+    burst(app, concurrency=1, max_tasks=1, queues=[do.task.options.queue])
+    app.inspector.run_task("default", handle.id) if handle.info().state == "scheduled" else None
+    assert hand.claim()
+    hand.crash()
+    wait(2)
+    assert (ran, handle.info().state) == (["charge", "refund CHARGE"], "archived")

@@ -21,21 +21,21 @@ class Blame:
     """Follows the errors that a body is given, and what it asks for after each."""
 
     def __init__(self) -> None:
-        self._asked: list[Entry] = []
+        self.asked: list[Entry] = []
         self._raised: list[_Raised] = []
 
     def note_asked(self, members: Iterable[Awaited[Any]], head: Entry | None) -> None:
         if head is not None:
-            self._asked.append(head)
-        self._asked += [member.entry for member in members if member.entry]
+            self.asked.append(head)
+        self.asked += [member.entry for member in members if member.entry]
 
     def note_raised(self, error: BaseException, failed: list[Entry]) -> None:
-        self._raised.append(_Raised(error, failed, len(self._asked)))
+        self._raised.append(_Raised(error, failed, len(self.asked)))
 
     def note_handling(self, error: BaseException | None) -> None:
         """The body awaits while it handles this error, which may be one of its own."""
         if not self._raised or self._raised[-1].error is not error:
-            self._raised.append(_Raised(error, [], len(self._asked)))
+            self._raised.append(_Raised(error, [], len(self.asked)))
 
     def forget(self) -> None:
         """An error's traceback leads back to the body."""
@@ -58,7 +58,7 @@ class Blame:
         # If a step failed while it cleaned up after a timeout, only the clean-up is repeated.
         if any(entry.asked.kind == "task" for entry in failed):
             failed = [entry for entry in failed if entry.status != "timed_out"]
-        since = self._asked[min((each.asked_before for each in blamed), default=len(self._asked)) :]
+        since = self.asked[min((each.asked_before for each in blamed), default=len(self.asked)) :]
         first = min(failed, key=lambda entry: entry.position, default=None)
         # A loop that tries the failed call again has cleaned up nothing.
         retried = first and first not in since and (first.asked.name, first.identity)

@@ -18,19 +18,10 @@ from soloq.app.arguments import UnfitPayloadError
 from soloq.client.prepare import REPLAY
 from soloq.errors import HandlerNotFoundError, RunHeldError, Snooze, UsageError
 from soloq.features.workflows import records
+from soloq.features.workflows.asking import PAUSE, WRONG_AWAIT, Aborted, Awaiting, never_awaited
 from soloq.features.workflows.journal import Journal
 from soloq.features.workflows.records import Header, Record
-from soloq.features.workflows.replay import (
-    PAUSE,
-    WRONG_AWAIT,
-    Aborted,
-    Awaiting,
-    Replay,
-    Restarting,
-    Waiting,
-    is_from_asyncio,
-    never_awaited,
-)
+from soloq.features.workflows.replay import Replay, Restarting, is_from_asyncio
 from soloq.features.workflows.step import Cancelled
 
 if TYPE_CHECKING:
@@ -201,8 +192,7 @@ class Body:
                 did, f"{did} ({error})" if isinstance(error, Exception) else ""
             ) from error
         if error is None or isinstance(error, Restarting):
-            while journal.open:
-                yield from replay.suspend(Waiting())
+            yield from replay.wait_for_open_steps()
             # The undos of a run that was held have run already. A restart must not lose a cancel.
             if journal.stop and (error is not None or any(entry.undo_entry for entry in journal.order)):
                 error = replay.stop_error()

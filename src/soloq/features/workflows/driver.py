@@ -24,13 +24,13 @@ from soloq.errors import (
     TaskTimeoutError,
     UndoFailedError,
 )
-from soloq.features.workflows import records, runs
-from soloq.features.workflows import replay as limits
+from soloq.features.workflows import asking, records, runs
+from soloq.features.workflows.asking import SLICE, Outgoing, Waiting
 from soloq.features.workflows.bodies import Bodies, Body, silence_replayed_logs
 from soloq.features.workflows.journal import Entry, Journal, error_of
 from soloq.features.workflows.records import Header, Record, Started
-from soloq.features.workflows.replay import SLICE, Replay, Restarting, Waiting
-from soloq.features.workflows.sending import Batch, Sender
+from soloq.features.workflows.replay import Replay, Restarting
+from soloq.features.workflows.sending import MOST_IN_EXCHANGE, Batch, Sender
 from soloq.features.workflows.step import Cancelled, DeadlineExceeded
 from soloq.features.workflows.store import Continuation, Restart, RunUpdate
 from soloq.model.options import DEFAULTS, RESERVED_HEADER_PREFIX
@@ -38,7 +38,7 @@ from soloq.model.task import Task
 from soloq.store import messages
 from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.connection.operation import Operation
-from soloq.store.constants import MAX_BATCH, PIN
+from soloq.store.constants import PIN
 from soloq.worker.execution.attempt import Attempt, RunAttempt, WorkerContext, ended_elsewhere
 
 log = logging.getLogger("soloq.worker")
@@ -218,7 +218,7 @@ class _Wake:
         return update
 
     async def _suspend(self, body: Body, waiting: Waiting, *, keeps: bool = True, deadline: int = 0) -> None:
-        sender, stops = body.sender, None
+        sender = body.sender
         if (
             sender.has_steps_elsewhere
             and self._now_ms >= sender.checked_at + _FIRST_CHECK - 1000
@@ -230,12 +230,18 @@ class _Wake:
                 (each.record.first for each in outgoing if type(each.record) is records.Asked), default=2**32
             )
             await self._store.arun(sender.check(stored, self._attempt.token))
-        if (batch := await self._flush(body)) is None:
+        if (
+            not self._attempt.message.error_msg
+            and not self._header.token
+            and (plain := sender.plain_update())
+        ):
+            blobs, update = plain
+        elif (batch := await self._flush(body)) is None:
             return
-        if sender.has_steps_elsewhere:
-            stops = sender.stops_elsewhere()
-        blobs, update = self._update(body, batch)
-        update.stops = [*(update.stops or ()), *stops] if stops else update.stops
+        else:
+            blobs, update = self._update(body, batch)
+            if sender.has_steps_elsewhere:
+                update.stops = [*(update.stops or ()), *sender.stops_elsewhere()] or None
         update.deadline = deadline
         _add_wait(update, body, waiting)
         self._state.outcome = AttemptOutcome("suspend", run=(blobs, update))
@@ -397,16 +403,20 @@ def _keep(bodies: Bodies, key: tuple[str, bytes], body: Body, due: int | None) -
     if due and only and only.asked.queue == key[0] and len(body.payload) <= _LONGEST_INLINE_PAYLOAD:
         body.awaited_id = f"{journal.token}-{only.number}".encode()
     is_near = (
-        len(journal.order) > _WARN_FROM * limits.MAX_STEPS or journal.size > _WARN_FROM * replay.max_payload
+        len(journal.order) > _WARN_FROM * asking.MAX_STEPS or journal.size > _WARN_FROM * replay.max_payload
     )
     if is_near and not body.has_warned:
         body.has_warned = True
         log.warning(
             "workflow run %r has %d of at most %d steps, and %d of at most %d bytes of journal. "
             "It should restart soon, with `await workflow.restart(...)`.",
-            body.sender.id, len(journal.order), limits.MAX_STEPS, journal.size, replay.max_payload,
+            body.sender.id, len(journal.order), asking.MAX_STEPS, journal.size, replay.max_payload,
         )  # fmt: skip
     bodies.keep(key, body)
+
+
+def _is_small(outgoing: Sequence[Outgoing]) -> bool:
+    return len(outgoing) < 100 and sum(len(each.steps) for each in outgoing) <= MOST_IN_EXCHANGE
 
 
 def _continue_run(bodies: Bodies, step: Attempt, outcome: AttemptOutcome) -> None:
@@ -440,10 +450,13 @@ def _continue_run(bodies: Bodies, step: Attempt, outcome: AttemptOutcome) -> Non
         body.close()
         return
     outgoing, waiting = replay.outgoing, replay.waiting
-    goes_on = not (body.is_over or body.is_paused or sender.has_steps_elsewhere) and len(outgoing) < MAX_BATCH
-    goes_on = goes_on and min(waiting.until or _NEVER, _deadline_ms(sender.message)) == due
-    if goes_on and sum([len(each.steps) for each in outgoing]) <= 3:
-        batches = body.context.run(list, sender.batches()) if sender.has_hooks else list(sender.batches())
+    goes_on = not (body.is_over or body.is_paused) and (due == _NEVER or due == _deadline_ms(sender.message))
+    if goes_on and waiting.only and (plain := sender.plain_update()):
+        blobs, update = plain
+        update.due = due
+    elif goes_on and not (waiting.until or sender.has_steps_elsewhere) and _is_small(outgoing):
+        # In the body's context, so that enqueue hooks see the run's trace and not the step's.
+        batches = body.context.run(list, sender.batches())
         if sender.error is not None or len(batches) > 1:
             body.close()
             return

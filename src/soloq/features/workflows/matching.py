@@ -73,10 +73,11 @@ class Matcher:
 
     def find(self, kind: Kind, names: Sequence[str], step: Step[Any] | None = None) -> Entry | None:
         order, position = self._journal.order, self._next
-        while position < len(order) and order[position].matched:
+        count = len(order)
+        while position < count and order[position].matched:
             position += 1
         self._next = position
-        if position == len(order):
+        if position == count:
             return None
         identity, entry = b"" if step is None else identity_of(step), order[position]
         if entry.identity == identity and entry.asked.name in names and entry.asked.kind == kind:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
 
 import msgspec
@@ -16,8 +16,9 @@ from soloq.client.prepare import checked, run_enqueue_hooks
 from soloq.errors import UsageError
 from soloq.features.workflows import records
 from soloq.features.workflows import store as steps
+from soloq.features.workflows.asking import Outgoing, size_error
 from soloq.features.workflows.journal import Entry
-from soloq.features.workflows.replay import Outgoing, Replay, size_error
+from soloq.features.workflows.replay import Replay
 from soloq.features.workflows.step import Step
 from soloq.features.workflows.store import RunUpdate
 from soloq.info import Outcome
@@ -30,13 +31,13 @@ from soloq.store.constants import MAX_BATCH, MAX_BATCH_BYTES, PIN, SHIELDED, UND
 from soloq.store.operations.enqueue import AdmitParams, admit_params_of, prepare_task
 
 # An exchange settles up to MAX_BATCH runs, so each may bring only a few steps into it.
-_MOST_IN_EXCHANGE = 3
+MOST_IN_EXCHANGE = 3
 # A larger fan-out takes its turn, so that it cannot hold up the tasks that were there first.
 _MOST_AHEAD = 32
 _read_params = msgspec.msgpack.Decoder(AdmitParams | None).decode
 
 
-class Prepared(NamedTuple):
+class Prepared(msgspec.Struct, gc=False):
     """A step that is ready to send."""
 
     number: int
@@ -66,7 +67,7 @@ class Batch:
 
     @property
     def fits_in_exchange(self) -> bool:
-        return not self.elsewhere and len(self.here) <= _MOST_IN_EXCHANGE
+        return not self.elsewhere and len(self.here) <= MOST_IN_EXCHANGE
 
 
 @lru_cache(256)
@@ -191,8 +192,8 @@ class Sender:
                 (batch.here if record.queue == self.queue else batch.elsewhere).extend(prepared)
                 batch.size += sum([len(step.message) for step in prepared])
         elif type(record) is records.Undo:
-            _, _, params, record.message = self._prepare(each.steps, [numbered[record.number]])[0]
-            record.params = msgspec.msgpack.encode(params)
+            (undo,) = self._prepare(each.steps, [numbered[record.number]])
+            record.params, record.message = msgspec.msgpack.encode(undo.params), undo.message
             batch.size += (grows := len(record.message))
         elif type(record) is records.Dropped:
             batch.stops += [numbered[number] for number in record.numbers]
@@ -245,10 +246,6 @@ class Sender:
                 batch.handles.append(TaskHandle(client.store, id, queue, Outcome.CREATED, task.origin))
         return seen
 
-    @property
-    def has_hooks(self) -> bool:
-        return bool(self._client.enqueue_hooks)
-
     def records_only(self, added: Sequence[records.Record], next: int) -> tuple[list[bytes], RunUpdate]:
         journal, packed = self._journal, records.pack(added)
         if packed:
@@ -261,6 +258,42 @@ class Sender:
         return [packed], RunUpdate(
             len(added), cancels, journal.token, limit, next, total, self.stamp, journal.undos > 0
         )
+
+    def plain_update(self) -> tuple[list[bytes], RunUpdate] | None:
+        """The short form of `batches` and `update_for`, for one plain step in the run's queue."""
+        replay, journal = self._replay, self._journal
+        outgoing = replay.outgoing
+        if (
+            not 0 < len(outgoing) <= 2
+            or len(steps := outgoing[-1].steps) != 1
+            or (len(outgoing) == 2 and outgoing[0].steps)
+        ):
+            return None
+        asked, task = outgoing[-1].record, steps[0].task
+        if (
+            type(asked) is not records.Asked
+            or asked.kind != "task"
+            or asked.repeats
+            or asked.queue != self.queue
+        ):
+            return None
+        if (
+            replay.has_undos
+            or replay.events
+            or replay.starters_read
+            or replay.is_shielded
+            or len(journal.open) > 1
+        ):
+            return None
+        if self.message.headers or self._client.enqueue_hooks or type(outgoing[0].record) is records.Dropped:
+            return None
+        _, params, message, *_ = prepare_task(self._client.store, task, f"{journal.token}-{asked.first}")
+        if params is not None:
+            return None
+        blobs, update = self.records_only([each.record for each in outgoing], asked.first + 1)
+        blobs.append(message + _pin(task.options.retention))
+        update.numbers, update.ahead, replay.outgoing = (asked.first,), True, []
+        return blobs, update
 
     def update_for(self, batch: Batch) -> tuple[list[bytes], RunUpdate]:
         """Call it once for each batch, in order. The bytes travel beside the update."""

@@ -167,7 +167,7 @@ class Step(Awaited[R]):
                 "one, as in with_undo(lambda receipt: refund.run(receipt)). "
                 f"It got {validation.brief(undo)}."
             )
-        self.undo = undo
+        self.undo, replay.has_undos = undo, True
         return self
 
     @property

@@ -39,7 +39,3 @@ def collect(
 
 def deliver(store: Store, run_queue: str, outcomes: Sequence[bytes]) -> Operation[None]:
     yield from store.call(_RUN_QUEUE, store.queue_key(run_queue), {"action": "deliver"}, outcomes)
-
-
-def before_cancel(store: Store, run_queue: str) -> Operation[None]:
-    yield from ()

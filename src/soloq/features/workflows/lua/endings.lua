@@ -5,6 +5,9 @@ local runs = require('workflows/run')
 
 -- What exit.leave() calls each kind of outcome that ends a task without success.
 local ENDINGS = { archive = 'failed', cancel = 'cancelled', revoke = 'revoked' }
+-- Only its body can clean up, or make an undo from a result. So a crash, a timeout or an error in middleware ends
+-- a run only after it has come this many more times in a row, whatever the run's `max_retry`.
+local MOST_CUT_SHORT = 5
 
 -- `kind` is 'stop', or 'release' if the run will not be there for the outcomes.
 local function stop_open_steps(run, kind)
@@ -42,7 +45,7 @@ end
 local function hold(task, run, outcome)
   call('ZADD', runs.HELD, 'NX', int_string(now), task.id)
   local waited = now - call('ZSCORE', runs.HELD, task.id)
-  require('runtime/message').note_error(task.id, outcome.error or 'soloq: the undoing was interrupted')
+  require('runtime/message').note_error(task.id, outcome.error or 'soloq: the attempt was interrupted')
   run.suspended = journal.AWAKE
   journal.save(run)
   require('lifecycle/outcomes').wait_again(task, now + (outcome.delay or 5000) + math.min(waited / 10, 600000), 'retry')
@@ -76,13 +79,18 @@ local function settle(task, outcome, kind, blob, update)
     if update.needs_choice then call('HSET', TASK .. task.id, 'needs_choice', '1') end
   end
   if kind == 'complete' then return kind end
+  local is_cut_short = not update and kind == 'archive' and run.live == 1 and run.phase ~= constants.UNDOING
+  if is_cut_short and call('HINCRBY', TASK .. task.id, 'cut_short', 1) <= MOST_CUT_SHORT then
+    outcome.delay = 1000
+    return 'retry'
+  end
   update = update or {}
   local ending = not task.cancel and (update.ends or ENDINGS[kind])
   if (run.live == 1 or outcome.run) and not task.cancel then
     if kind == 'unhandled' and was_cancelled then kind = 'requeue' end
     if kind == 'unhandled' or (ending and run.phase == constants.UNDOING and not update.is_final) then
       return hold(task, run, outcome)
-    elseif ending and not update.is_final and (run.owes == 1 or run.open > 0) then
+    elseif ending and not update.is_final and (run.owes > 0 or run.open > 0) then
       return start_undoing(task, run, ending, ending == 'failed' and outcome.error or nil)
     elseif kind == 'retry' and was_cancelled then
       outcome.delay = nil
@@ -102,6 +110,7 @@ local function ended(task, outcome, state)
   if outcome ~= 'succeeded' then call('ZREM', runs.HELD, id) end
   local passed_on = run.starters > run.starters_read and require('workflows/signals').pass_on(run, outcome, state)
   if state then
+    call('HDEL', TASK .. id, 'cut_short')
     journal.add(run, cmsgpack.pack({ 'ended', journal.AT, outcome, true, passed_on }))
     run.live, run.cancels, run.stamp, run.suspended = 0, 0, 0, journal.AWAKE
     journal.save(run)

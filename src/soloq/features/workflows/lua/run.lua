@@ -128,12 +128,14 @@ end
 -- Ends an attempt whose body waits or restarts.
 local function suspend(task, blob, update)
   local run = journal.load(task.id, true)
-  call('HDEL', TASK .. task.id, 'pending_since', 'owner', 'unhandled_since', 'limited_since', 'crashes')
+  call('HDEL', TASK .. task.id, 'pending_since', 'owner', 'unhandled_since', 'limited_since', 'crashes', 'cut_short')
   if is_void(run, update) then return journal.resume(run) end
   if update.restart then
     restart(run, blob, update)
     return journal.resume(run)
   end
+  -- With a deadline the body has not run, so its steps are still what they were.
+  if update.deadline then update.phase = run.phase end
   local is_over = set_wait(run, update, apply(run, blob, update))
   if update.deadline then require('workflows/endings').stop(run, 'deadline', update.deadline) end
   if is_over or update.deadline then return journal.resume(run) end
