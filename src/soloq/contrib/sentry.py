@@ -158,7 +158,7 @@ def _monitor_config(schedule: Schedule) -> dict[str, Any] | None:
         _warn_once(f"Schedule {schedule.name!r} has no Sentry monitor, because {error}.")
         return None
     return {
-        "checkin_margin": 5 + ceil(options.delay / 60),
+        "checkin_margin": 5 + ceil((options.delay + schedule.offset) / 60),
         "max_runtime": ceil((options.timeout or DEFAULT_TIMEOUT) / 60) + 1,
         **timing,
     }

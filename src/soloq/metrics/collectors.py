@@ -86,7 +86,7 @@ class QueueCollector(Collector):
             reachable = [info.queue for info in overview.queues] if overview.shards_down else None
             counts = self._inspector.deduplicated(reachable)
             runs = self._inspector.run_counts(info.queue for info in overview.queues)
-            schedules = self._inspector.schedules(partial=bool(overview.shards_down))
+            schedules = self._inspector.schedules(partial=bool(overview.shards_down), most_stored=MOST_SERIES)
             limits = self._limits(is_partial=bool(overview.shards_down))
         except StoreError as error:
             log.warning("no queue metrics in this scrape: %s", error)
