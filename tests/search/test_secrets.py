@@ -1,6 +1,8 @@
 """A SecretStr reaches the handler, and no screen, terminal or search."""
 
 import json
+import re
+from base64 import b64decode
 from hashlib import md5
 from typing import Any
 
@@ -8,7 +10,7 @@ import pydantic
 import pytest
 from pydantic import SecretStr
 
-from soloq import PayloadError, Task, Unique
+from soloq import PayloadError, Task, Unique, flow
 from soloq.features.limits.values import digest_and_label
 from soloq.model.secrets import MARK, STARS, masked
 from tests.support.workers import burst
@@ -121,3 +123,35 @@ def test_the_dashboard_masks_secrets(logins, visitor):
                 pydantic.TypeAdapter(pydantic.Base64Bytes).validate_python(json.loads(text)["payload"])
             )
         assert (STARS in text, "hunter" in text) == (True, False), page
+
+
+def test_a_run_shows_no_secret_of_its_arguments_steps_or_signals(app, soloq, visitor, inspector):
+    errors = [ValueError("try again")]
+
+    @app.task(retry_delay=0)
+    def exchange(code: SecretStr) -> SecretStr:
+        if errors:
+            raise errors.pop()
+        return SecretStr("hunter-token")
+
+    @app.workflow(retention=600)
+    async def connect(code: SecretStr) -> None:
+        await exchange.run(code)
+        await flow.signal("approve", type=SecretStr)
+        await flow.sleep(600)
+
+    handle = connect.enqueue(SecretStr(SECRET))
+    handle.signal("approve", SecretStr("hunter-pin"))
+    burst(app), burst(app)
+    run = f"queue=default&id={handle.id}"
+    pages = ["workflows", f"workflow?{run}", f"task?{run}", f"step?{run}&number=0", f"step?{run}&number=1"]
+    texts = [visitor.http.get(f"/{page}").raise_for_status().text for page in pages]
+    for read in f"workflow?{run}", f"steps?{run}", "workflows":
+        text = visitor.http.get(f"/api/{read}").raise_for_status().text
+        encoded = re.findall(r'"(?:payload|result|arguments)":"([\w+/=]*)"', text)
+        texts += [text, *(str(b64decode(each)) for each in encoded)]
+    texts += [soloq("workflow inspect", handle.id, *option).output for option in ([], ["--json"])]
+    assert [text for text in texts if "hunter" in text] == []
+    assert STARS in texts[1] and "try again" in texts[3]
+    assert inspector.search_all("hunter").total == 0
+    assert [match.found_in for match in inspector.search_all("try again").matches] == ["steps"]
