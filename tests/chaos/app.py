@@ -8,12 +8,14 @@ import signal
 import time
 
 import soloq
-from tests.chaos import workflows
+from tests.chaos import orders, workflows
 from tests.chaos.ledger import Kill
 from tests.chaos.recording import WORKER, app, ledger, linger, recorded
 from tests.chaos.workload import KINDS, TICKS, result_of
 
 SABOTAGED = "SOLOQ_CHAOS_SABOTAGE" in os.environ
+
+orders.serve()
 
 
 def _register(name, kind):

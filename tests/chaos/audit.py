@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf
 
-from tests.chaos import feature_audit, tenant_audit, workflow_audit
+from tests.chaos import feature_audit, money_audit, tenant_audit, workflow_audit
 from tests.chaos.history import History, precedes
 from tests.chaos.ledger import STORED, UNSURE, Cancelled, Fault, RunResult
-from tests.chaos.workload import KINDS, ONCE_PER, REFUSING, REPLACING
+from tests.chaos.workload import KINDS, ONCE_PER, ORDER_QUEUES, REFUSING, REPLACING
 from tests.support import audit as store_audit
 from tests.support.workflow_audit import leftovers
 
@@ -39,7 +39,7 @@ class Report:
 def of_ledgers(entries):
     history = History(entries)
     report = _Audit(history).report
-    for check in (*feature_audit.CHECKS, *tenant_audit.CHECKS, *workflow_audit.CHECKS):
+    for check in (*feature_audit.CHECKS, *tenant_audit.CHECKS, *workflow_audit.CHECKS, *money_audit.CHECKS):
         for finding in check(history):
             report.add(*finding)
     return report
@@ -53,6 +53,8 @@ def of_store(client, kept_ids):
             problems.append(f"left behind: {key}")
         elif "}:t:" in key and key.partition("}:t:")[2] not in kept_ids:
             state, message = client.hmget(key, "state", "msg")
+            if state in (b"archived", b"completed") and key.split("{")[1].split("}")[0] in ORDER_QUEUES:
+                continue
             if state != b"archived" or not re.search(b"fault:(poison|stuck)", message):
                 problems.append(f"stuck: {key} is {state}: {message[-200:]}")
     return problems
@@ -74,10 +76,13 @@ class _Audit:
             faults=Counter(fault.name for fault in history.of[Fault]),
             attempts=Counter(attempt.kind for attempt in history.attempts),
         )
+        report.attempts.update(money_audit.counts(history))
         self.cancelled = {entry.number for entry in history.of[Cancelled]}
         report.kept_ids.update(entry.task_id for entry in (*history.of[Cancelled], *history.of[RunResult]))
         by_task, self.by_key = defaultdict(list), defaultdict(list)
         for attempt in history.attempts:
+            if attempt.kind in money_audit.KINDS:
+                continue
             kind, request = KINDS.get(attempt.kind), attempt.request
             if kind and request is None:
                 report.add("invented", attempt)

@@ -28,6 +28,7 @@ class Store:
 
     def __init__(self, deployment, folder, cleanup):
         self.links, self.server, self._cleanup = [], None, cleanup
+        self.folder = folder
         self._folders = (folder / f"server{n}" for n in itertools.count())
         if deployment == "single":
             self.clock = cleanup.enter_context(server_clock(folder))
@@ -79,7 +80,9 @@ class Worker:
     def restart(self):
         """Returns the processes that the last supervisor had."""
         pids = [record["pid"] for record in self.command.records("worker serves")] if self.command else []
-        self.command = WorkerCommand(next(self._logs), "tests.chaos.app:app", *self._options, env=self._env)
+        log = next(self._logs)
+        env = self._env | {"SOLOQ_CHAOS_LIFE": log.stem.rpartition("-")[2]}
+        self.command = WorkerCommand(log, "tests.chaos.app:app", *self._options, env=env)
         return pids
 
     def serving(self):

@@ -81,6 +81,33 @@ class RunResult(Entry):
     value: Any
 
 
+class Told(Entry):
+    """A call that the operator made of the ledger of effects."""
+
+    time: float
+    method: str
+    arguments: list
+
+
+class QuickStart(Entry):
+    id: str
+    pid: int = 0
+    retried: int = 0
+
+
+class QuickKill(Entry):
+    """The tasks that a process held, and had not begun, when it was killed."""
+
+    ids: list[str]
+
+
+class Burst(Entry):
+    """Quick tasks, and those of them that were archived."""
+
+    ids: list[str]
+    archived: list[str]
+
+
 class Skipped(Entry):
     """How many ticks the schedule owns up to."""
 

@@ -1,6 +1,6 @@
 """What each size of run does."""
 
-from tests.chaos.faults import network, processes, servers
+from tests.chaos.faults import ahead, network, processes, servers
 from tests.chaos.stage import Plan
 
 SEEDS = [1, 2, 3]
@@ -19,6 +19,7 @@ _ANYWHERE = {
     processes.flood: 4,
     processes.cancel_tag: 4,
     servers.flush_scripts: 4,
+    ahead.kill_while_ahead: 2,
 }
 
 FULL = [
@@ -66,6 +67,7 @@ FULL = [
             servers.step_clock: 6,
             servers.swing_clock: 3,
             servers.address_failover: 6,
+            ahead.kill_while_ahead: 4,
         },
     ),
     Plan(
@@ -106,7 +108,7 @@ _EACH_ONCE = (
     *(processes.freeze_child, servers.restart_redis, processes.cancel_producer, processes.freeze_supervisor),
     *(network.drop_replies_silently, servers.step_clock, network.slow_worker, servers.address_failover),
     *(network.large_tasks, network.partition_briefly, servers.kill_redis, servers.freeze_redis),
-    *(processes.cancel_tag, processes.flood),
+    *(processes.cancel_tag, processes.flood, ahead.kill_while_ahead),
 )
 SHORT = Plan("single", 2_500, 12, dict.fromkeys(_EACH_ONCE, 1), workers=(1, 1, 1), lease=5, shuffled=False)
 

@@ -14,6 +14,7 @@ from tests.chaos import audit, ledger
 from tests.chaos.deployment import PATIENCE, Producer, Store, Worker, eventually
 from tests.chaos.faults import Strike
 from tests.chaos.ledger import Absence, Cancel, Cancelled, Fault, Result, RunResult, Settings, Skipped, Start
+from tests.chaos.operating import OperatorThread
 from tests.chaos.workload import KINDS, TICKS
 
 # One request in seven is refused or merged, but for the filler.
@@ -62,7 +63,11 @@ def run(plan, seed, folder):
             "async producer": producers[1:],
             **{name: [store] for name in ("store", "network", "queue")},
         }
+        (operator := OperatorThread(store.url, seed, book)).start()
+        cleanup.callback(operator.abandon)
         problems = _inflict_all(plan, seed, victims, book)
+        (folder / "enough").touch()
+        problems += operator.finish(60 + 10 * plan.lease)
         problems += _wind_down(plan, store, workers, producers, folder)
         entries = ledger.read(folder)
         book.write(*(kept := list(_read_what_was_kept(store, entries))))
@@ -125,7 +130,6 @@ def _inflict_all(plan, seed, victims, book):
 
 
 def _wind_down(plan, store, workers, producers, folder):
-    (folder / "enough").touch()
     statuses = [producer.process.wait(4 * PATIENCE) for producer in producers]
     problems = [f"a producer failed: exit status {status}" for status in statuses if status]
     try:

@@ -7,18 +7,21 @@ from tests.chaos import audit
 from tests.chaos.ledger import (
     Absence,
     Alive,
+    Burst,
     Cancel,
     Cancelled,
     ClockStep,
     End,
     Fault,
     Kill,
+    QuickStart,
     Request,
     Result,
     RunResult,
     Settings,
     Skipped,
     Start,
+    Told,
 )
 from tests.chaos.workload import KINDS, SHARED, result_of, tenancy_of
 
@@ -62,6 +65,17 @@ def tick(moment, id, began=None):
 
 def kept(fence, progress=None):
     return Result(1, result_of(1, fence * 10**6), str((progress or fence) * 10**6))
+
+
+def money(kind, id, began, **more):
+    """A charge with an undo, or that undo."""
+    return attempt(
+        [[0, 0, 0, 0], "step" if kind == "charge" else "undo"], began, began + 1, kind, id=id, **more
+    )
+
+
+def failed(moment):
+    return Told(moment, "run_failed", [[0, 0], []])
 
 
 def in_turn(*order):
@@ -185,6 +199,13 @@ BROKEN = {
     "stale result of a shared step": [*SHARING, ended(2, (SHARED, 0, 0.5), (0, 2, 10), (SHARED, 0, 1.5))],
     "overlap: of a shared step": [*attempt(0, 1, 5, "shared_step", id="a"), *attempt(0, 2, 3, "shared_step")],
     "tick lost": [*tick(10, "a"), *tick(13, "b"), Skipped(1)],
+    "ran again after its success": [*money("charge", "a", 10), *money("charge", "a", 20, worker=2)],
+    "charged twice: which no kill excuses": [*money("charge", "a", 10), *money("charge", "b", 20), KILL],
+    "not refunded": [*money("charge", "a", 10, how=None), KILL, failed(30)],
+    "not refunded: until too late": [*money("charge", "a", 10), failed(30), *money("refund", "u", 40)],
+    "archived before it began": [Burst(["a", "b"], ["a", "b"]), QuickStart("a")],
+    "quick task ran twice": [QuickStart("a"), QuickStart("a")],
+    "quick task lost": [Burst(["a"], [])],
 }
 
 EXCUSED = {
@@ -211,6 +232,9 @@ EXCUSED = {
     "a cancelled task": [request(1, "tagged"), Cancelled(1, "id1"), Cancel(0, 5, 6)],
     "a step that a kill repeats": [*SIGNALLED, *step(3, 0, 20), KILL, ended(3, (0, 6, 20))],
     "a shared step that was running": [*SHARING, ended(2, (SHARED, 0, 1.5), (0, 2, 10), (SHARED, 0, 1.5))],
+    "a charge that a kill repeats": [*money("charge", "a", 10), *money("charge", "a", 20, worker=2), KILL],
+    "a refund": [*money("charge", "a", 10), *money("refund", "u", 20), failed(30)],
+    "a forced end": [*money("charge", "a", 10), Told(20, "forced", [[0]]), failed(30)],
     "an interrupted enqueue, stored or not": [
         *(request(number, outcome="interrupted") for number in (1, 2)),
         *attempt(1, 10, 11),

@@ -6,7 +6,7 @@ from tests.chaos import plans, stage
 from tests.chaos.workload import KINDS
 
 # A busy machine starts processes slowly, and each wait of a run has a limit of its own.
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 
 def test_every_promise_holds_through_one_of_most_faults(tmp_path):
@@ -15,6 +15,7 @@ def test_every_promise_holds_through_one_of_most_faults(tmp_path):
     assert report.outcomes["created"] >= plans.SHORT.tasks
     assert report.outcomes.keys() >= {"replaced", "duplicate", "id_conflict", "interrupted"}
     assert report.attempts.keys() >= KINDS.keys() - {"filler", "member", "run"} | {"batch", "tick", "step"}
+    assert report.attempts.keys() >= {"charge", "refund", "claimed ahead at a kill"}
     assert len(report.faults) == len(plans.SHORT.faults)
 
 

@@ -63,6 +63,8 @@ REFUSING = ("task_id", "timed", "unique", "once_per")
 REPLACING = ("latest", "debounce")
 SHARED = -1
 """The place of a step that runs share."""
+ORDER_QUEUES = ["orders", "payments"]
+ORDER_PACE = 0.3
 TICKS = "ticks"
 """The name of the schedule, and of its queue."""
 QUEUES = sorted({kind.queue for kind in KINDS.values()} | {TICKS})

@@ -37,7 +37,7 @@ def declare(app, queues, effects, code=Code(), pace=1):  # noqa: B008
     `pace` is the length of a wait, in seconds.
     """
 
-    @app.task(name="charge", max_retry=1, retry_delay=pace / 2)
+    @app.task(name="charge", queue=queues[1], max_retry=1, retry_delay=pace / 2)
     async def charge(path: tuple[int, ...], undo: str | None) -> str:
         for event in events_of(path):
             current().emit(event)
@@ -52,7 +52,7 @@ def declare(app, queues, effects, code=Code(), pace=1):  # noqa: B008
     async def clean_up(path: tuple[int, ...]) -> None:
         await effects.refund(path, "body")
 
-    @app.task(name="other")
+    @app.task(name="other", queue=queues[0])
     async def other(size: int) -> str:
         return "x" * size
 
@@ -122,7 +122,7 @@ def declare(app, queues, effects, code=Code(), pace=1):  # noqa: B008
                 case _:
                     self.note(await self.step((*at, 0)))
 
-    @app.workflow(name="order", retry_delay=pace / 2)
+    @app.workflow(name="order", queue=queues[0], retry_delay=pace / 2)
     async def order(seed: int, path: tuple[int, ...], signals: list[int]) -> Outcome:
         if code.new_step_every and path[0] % code.new_step_every == 0:
             await other.run(0)
