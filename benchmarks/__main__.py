@@ -15,8 +15,8 @@ from benchmarks.suites import MEASUREMENTS, ROWS
 
 FULL = {"only": "*", "contenders": ",".join(catalog()), "rounds": 3, "scale": 1}
 QUICK = {
-    "only": "compare.drain-100,compare.drain-def-10,compare.enqueue-100,compare.idle-p50",
-    "contenders": "soloq,asynq,blitzq,ardiq",
+    "only": "compare.drain-def-10-1ms,compare.drain-def-10,compare.drain-100,compare.idle-p50",
+    "contenders": "soloq,asynq,blitzq,mayu",
     "rounds": 1,
     "scale": 0.5,
 }
@@ -26,6 +26,13 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="See docs/benchmarks.md.")
     add = parser.add_argument
     add("--quick", action="store_true", help="the main rows and the fastest rivals, in under a minute")
+    add("--published", action="store_true", help="the rows and rivals that docs/benchmarks.md shows")
+    add(
+        "--against",
+        type=Path,
+        metavar="FOLDER",
+        help="compare with another checkout of soloq, not with rivals",
+    )
     add("--only", metavar="ROWS", help="suites, row ids or patterns such as 'compare.drain*', with commas")
     add("--contenders", metavar="NAMES", help=f"some of {FULL['contenders']}")
     add("--rounds", type=int, help="how often to measure each row (default 3)")
@@ -53,21 +60,31 @@ def chosen_rows(patterns: str) -> list[Row]:
     return [row for each in MEASUREMENTS if (chosen | baselines) & set(each.rows) for row in each.rows]
 
 
-def installed(options: argparse.Namespace, rows: list[Row]) -> list[Contender]:
+def planned(options: argparse.Namespace) -> dict[Row, list[Contender]]:
+    """Who takes part in each row. They are installed."""
     known = catalog()
-    names = options.contenders.split(",")
+    names = ["soloq"] if options.against else options.contenders.split(",")
     if unknown := [name for name in names if name not in known]:
         raise BenchError(f"No contender is called {unknown[0]!r}. Choose from {', '.join(known)}.")
-    contenders = [each for each in known.values() if each.name in names]
-    contenders = [each for each in contenders if any(each.can(row.needs) for row in rows)]
-    if not contenders:
+    chosen = {options.only: names}
+    if options.published:
+        chosen = {row: {"soloq", *rivals.split()} & set(names) for row, rivals in page.SHOWN.items()}
+    plan = {
+        row: [each for each in known.values() if each.name in some and each.can(row.needs)]
+        for patterns, some in chosen.items()
+        for row in chosen_rows(patterns)
+    }
+    if not (taking_part := {each.name for some in plan.values() for each in some}):
         raise BenchError("None of these contenders takes part in these rows.")
-    for contender in contenders:
-        if options.this_python and contender.name == "soloq":
-            contender.use_this_python()
+    for name in sorted(taking_part):
+        if options.this_python and name == "soloq":
+            known[name].use_this_python()
         else:
-            contender.install()
-    return contenders
+            known[name].install()
+    if options.against:
+        before = known["soloq"].from_checkout(options.against)
+        plan = {row: [*some, before] for row, some in plan.items()}
+    return plan
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -82,7 +99,7 @@ def main(arguments: list[str] | None = None) -> int:
             results.save(options.json)
     else:
         path = options.json or ROOT / ".tools" / "bench" / "last.json"
-        results = run(rows, installed(options, rows), options.rounds, options.scale, path)
+        results = run(planned(options), options.rounds, options.scale, path)
     print(report.summary(results))
     if options.publish:
         page.publish(results, ROOT / "docs" / "benchmarks.md")

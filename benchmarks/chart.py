@@ -6,9 +6,9 @@ from benchmarks.report import Line, lines, number
 from benchmarks.results import Results
 from benchmarks.rows import GO, NODE
 
-SHOWN = ("compare.drain-100", "compare.drain-def-10", "compare.enqueue-100", "compare.bulk")
+SHOWN = ("compare.drain-def-10-1ms", "compare.drain-10-1ms", "compare.drain-def-10", "compare.drain-100")
 NAMES_SHOWN = {GO: "Go Asynq", NODE: "BullMQ"}
-WIDTH, NAMES, BARS, STEP, MARGIN = 450, 76, 290, 22, 20
+WIDTH, NAMES, BARS, STEP, MARGIN = 450, 86, 280, 22, 20
 
 # A picture cannot see the theme of the page around it, so it brings its own background.
 STYLE = """

@@ -5,13 +5,15 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 ROOT = Path(__file__).parent.parent
 CONTENDERS = ROOT / "benchmarks" / "contenders"
 PYTHON_VERSION = "3.13"
+BEFORE = "before"
+"""The name of the contender that `--against` adds."""
 
 
 class BenchError(Exception):
@@ -25,17 +27,22 @@ class Contender:
     tasks: int
     offers: list[str]
     settings: str
+    distant_tasks: int = 0
     language: str = "python"
+    python: str = PYTHON_VERSION
+    package: str = ""
     flows: dict[str, Any] = field(default_factory=dict)
     packages: list[str] = field(default_factory=list)
     aside: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.source: Path | None = None
+        self.package = self.package or self.name
         self.bin = ROOT / ".tools" / "bench" / self.name / "bin"
 
     def can(self, needs: frozenset[str]) -> bool:
-        return needs <= {self.name, *self.offers}
+        return needs <= {self.name, self.package, self.language, *self.offers}
 
     def command(self, program: str, *arguments: str) -> list[str]:
         if self.language == "node":
@@ -49,6 +56,14 @@ class Contender:
 
     def use_this_python(self) -> None:
         self.bin = Path(sys.executable).parent
+
+    def from_checkout(self, checkout: Path) -> Self:
+        """soloq as it is in another checkout, in this one's environment."""
+        if not (checkout / "src" / "soloq").is_dir():
+            raise BenchError(f"{checkout} is not a checkout of soloq: it has no src/soloq.")
+        other = replace(self, name=BEFORE)
+        other.bin, other.source = self.bin, checkout.resolve() / "src"
+        return other
 
     def install(self) -> None:
         if self.language == "node":
@@ -76,11 +91,11 @@ class Contender:
         home = self.bin.parent
         stamp = home / "installed.json"
         own_metadata = (ROOT / "pyproject.toml").read_text() if self.name == "soloq" else ""
-        wanted = json.dumps([PYTHON_VERSION, packages, self.aside, own_metadata])
+        wanted = json.dumps([self.python, packages, self.aside, own_metadata])
         if stamp.exists() and stamp.read_text() == wanted:
             return
         print(f"Installing {self.name} in {home.relative_to(ROOT)}", file=sys.stderr)
-        output("uv", "venv", "--clear", "--python", _python(), str(home))
+        output("uv", "venv", "--clear", "--python", _python(self.python), str(home))
         install = "uv", "pip", "install", "--compile-bytecode", "--python", str(home)
         output(*install, *packages)
         if self.aside:
@@ -88,6 +103,8 @@ class Contender:
         stamp.write_text(wanted)
 
     def version(self) -> str:
+        if self.source:
+            return "another checkout"
         if self.language == "node":
             package = json.loads((self.bin / "node_modules" / self.name / "package.json").read_text())
             return f"{package['version']} on Node {output('node', '--version').removeprefix('v')}"
@@ -95,8 +112,8 @@ class Contender:
             words = output("go", "version", "-m", str(self.bin / self.name)).split()
             return f"{words[words.index('github.com/hibiken/asynq') + 1]} on {words[1]}"
         script = (
-            "from importlib.metadata import version; import platform;"
-            f"print(version({self.name!r}), 'on Python', platform.python_version())"
+            "from importlib.metadata import version; import platform, sys;"
+            f"print(version({self.package!r}), 'on Python', platform.python_version() + sys.abiflags)"
         )
         return output(*self.command("python", "-c", script))
 
@@ -116,7 +133,7 @@ def output(program: str, *arguments: str, folder: Path = ROOT) -> str:
     return done.stdout.strip()
 
 
-def _python() -> str:
+def _python(version: str) -> str:
     # uv does not see a pyenv version that is installed but not selected.
-    from_pyenv = sorted(Path.home().glob(f".pyenv/versions/{PYTHON_VERSION}.*/bin/python"))
-    return str(from_pyenv[-1]) if from_pyenv else PYTHON_VERSION
+    from_pyenv = sorted(Path.home().glob(f".pyenv/versions/{version}.*/bin/python"))
+    return str(from_pyenv[-1]) if from_pyenv else version

@@ -19,6 +19,7 @@ class Job:
     url: str
     folder: str
     handler: str = "async"
+    sleep: float = 0
     concurrency: int = 100
     unique: bool = False
     size: int = 100

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-from benchmarks.environments import BenchError, Contender
+from benchmarks.environments import ROOT, BenchError, Contender
 from benchmarks.job import Job, Ledger
 from benchmarks.processes import Process
 from tests.support.servers import RedisServer
@@ -27,7 +27,7 @@ class Lab(ExitStack):
         super().__init__()
         self.contender = contender
         self.scale = scale
-        self.module = f"benchmarks.contenders.{contender.name}"
+        self.module = f"benchmarks.contenders.{contender.package}"
         self._logs = count()
 
     def __enter__(self) -> Self:
@@ -40,6 +40,8 @@ class Lab(ExitStack):
         return max(least, round(size * self.scale))
 
     def start(self, name: str, command: list[str], environment: dict[str, str] | None = None) -> Process:
+        if self.contender.source:
+            environment = {**(environment or {}), "PYTHONPATH": f"{self.contender.source}:{ROOT}"}
         process = Process(command, self.folder / f"{name}-{next(self._logs)}.log", environment)
         self.callback(process.kill)
         return process
@@ -60,6 +62,10 @@ class Lab(ExitStack):
             settings |= {"first": numbers.start, "count": len(numbers)}
         environment = self.job.changed(**settings).to_environment()
         return float(self.start("producer", self.contender.producer(self.module), environment).finish())
+
+    def producer_microseconds(self) -> float:
+        """The CPU time that the last Python producer took for each task."""
+        return 1e6 * float((self.folder / "producer-cpu").read_text())
 
     def work(self, *arguments: str, **settings: Any) -> Process:
         job = self.job.changed(**settings)

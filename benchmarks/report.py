@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
+from benchmarks.environments import BEFORE
 from benchmarks.results import Cell, Results
 from benchmarks.rows import GO, NODE, PYTHON, Row, Times, Under
 from benchmarks.suites import ROWS
@@ -88,13 +89,9 @@ class Line:
         return "" if advantage in (None, 0, inf) else f"{number(advantage)}x"
 
     @property
-    def shortfalls(self) -> list[str]:
-        """The targets that soloq misses here, and the contenders that beat it."""
-        missed = [self.verdict(target) for target in self.row.targets if self.meets(target) is False]
-        if "soloq" not in self.medians:
-            return ["the measurement failed"] if "soloq" in self.cells else []
-        ahead = [f"{name} ({number(v)})" for name, v in self.medians.items() if self.advantage(name) < 1]
-        return missed + ([f"behind {', '.join(ahead)}"] if ahead else [])
+    def rivals_ahead(self) -> list[str]:
+        ahead = [name for name in self.medians if "soloq" in self.medians and self.advantage(name) < 1]
+        return [f"{name} ({number(self.medians[name])})" for name in ahead]
 
 
 def lines(results: Results, suite: str = "") -> list[Line]:
@@ -173,13 +170,17 @@ def rivals_table(results: Results) -> str:
     return table(["Work", "Unit", *names], body)
 
 
-def shortfalls_table(results: Results) -> str:
+def changes_table(results: Results) -> str:
     body = [
-        [line.label, line.row.unit, figure(line.cells["soloq"]), "; ".join(line.shortfalls)]
+        [
+            f"`{line.row.id}`",
+            line.row.unit,
+            *map(figure, map(line.cells.get, (BEFORE, "soloq"))),
+            line.against(BEFORE),
+        ]
         for line in lines(results)
-        if line.shortfalls
     ]
-    return table(["Work", "Unit", "soloq", "Shortfall"], body)
+    return table(["Row", "Unit", "Before", "Now", "Times as good"], body)
 
 
 def failures(results: Results) -> list[str]:
@@ -192,5 +193,7 @@ def failures(results: Results) -> list[str]:
 
 
 def summary(results: Results) -> str:
+    if BEFORE in results.versions:
+        return "\n\n".join(filter(None, [changes_table(results), "\n".join(failures(results))]))
     suites = [suite_table(results, suite) for suite in dict.fromkeys(row.suite for row in ROWS)]
     return "\n\n".join(filter(None, [rivals_table(results), *suites, "\n".join(failures(results))]))

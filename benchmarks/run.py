@@ -16,7 +16,8 @@ from benchmarks.suites import MEASUREMENTS
 from tests.support.servers import server_binary
 
 
-def run(rows: list[Row], contenders: list[Contender], rounds: int, scale: float, path: Path) -> Results:
+def run(plan: dict[Row, list[Contender]], rounds: int, scale: float, path: Path) -> Results:
+    contenders = list({each.name: each for some in plan.values() for each in some}.values())
     versions = {contender.name: contender.version() for contender in contenders}
     server = output(server_binary(), "--version").split()
     today = datetime.now(UTC).date().isoformat()
@@ -28,7 +29,7 @@ def run(rows: list[Row], contenders: list[Contender], rounds: int, scale: float,
             if number and measurement.once:
                 continue
             for contender in order:
-                if any(row in rows and contender.can(row.needs) for row in measurement.rows):
+                if any(contender in plan.get(row, ()) for row in measurement.rows):
                     start = time.monotonic()
                     measure(measurement, contender, scale, results)
                     results.save(path)

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import uvloop
 
@@ -86,9 +87,11 @@ async def main() -> None:
         ledger.due[warm_up] = time.time()
     else:
         await send(numbers[:warm_up])
-    start = time.perf_counter()
+    start, cpu_before = time.perf_counter(), time.process_time()
     await send(numbers[warm_up:])
-    print((job.count - warm_up) / (time.perf_counter() - start), flush=True)
+    seconds, cpu, count = time.perf_counter() - start, time.process_time() - cpu_before, job.count - warm_up
+    Path(job.folder, "producer-cpu").write_text(str(cpu / count))
+    print(count / seconds, flush=True)
 
 
 uvloop.run(main())

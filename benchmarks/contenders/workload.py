@@ -21,18 +21,18 @@ async def amark(text: str) -> None:
 
 
 def wait(text: str) -> None:
-    time.sleep(0.01)
+    time.sleep(job.sleep)
     mark(text)
 
 
 async def await_(text: str) -> None:
-    await asyncio.sleep(0.01)
+    await asyncio.sleep(job.sleep)
     mark(text)
 
 
-handler = {"async": amark, "def": mark, "10ms": await_}[job.handler]
-blocking_handler = wait if job.handler == "10ms" else mark
+blocking_handler = wait if job.sleep else mark
 """For the queues that run no coroutines, or run them more slowly than functions."""
+handler = blocking_handler if job.handler == "def" else await_ if job.sleep else amark
 
 
 def use_uvloop() -> None:

@@ -2,6 +2,7 @@
 
 from benchmarks.suites import (
     compare,
+    features,
     interfaces,
     operations,
     outbox,
@@ -14,7 +15,18 @@ from benchmarks.suites import (
 
 MEASUREMENTS = [
     measurement
-    for suite in (compare, workflows, policies, tenants, outbox, operations, production, wide, interfaces)
+    for suite in (
+        compare,
+        features,
+        workflows,
+        policies,
+        tenants,
+        outbox,
+        operations,
+        production,
+        wide,
+        interfaces,
+    )
     for measurement in suite.MEASUREMENTS
 ]
 ROWS = [row for measurement in MEASUREMENTS for row in measurement.rows]

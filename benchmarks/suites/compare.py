@@ -1,6 +1,5 @@
 """soloq beside Go Asynq and the other Python queues, with 100-byte payloads."""
 
-from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any
 
@@ -67,7 +66,7 @@ IDLE_P99 = row("idle-p99", "Idle enqueue-to-start, p99", "ms", go=100, python=1)
 
 
 def idle(lab: Lab) -> Readings:
-    lab.prepare(lab.scaled(400), concurrency=10)
+    lab.prepare(lab.scaled(200), concurrency=10)
     lab.work()
     waits = lab.waits()
     yield IDLE_P50, median(waits)
@@ -120,54 +119,70 @@ def start_up(lab: Lab) -> Readings:
         yield measured, lambda c=command: median(lab.milliseconds(*c) for _ in range(lab.scaled(5, least=1)))
 
 
-def with_append_only_file(lab: Lab) -> None:
-    lab.redis.config_set("appendfsync", "everysec")
-    lab.redis.config_set("appendonly", "yes")
-    wait_for(lambda: not lab.redis.info("persistence")["aof_rewrite_in_progress"], "the append-only file")
+def with_append_only_file(measurement: Measurement) -> Measurement:
+    def run(lab: Lab) -> Readings:
+        lab.redis.config_set("appendfsync", "everysec")
+        lab.redis.config_set("appendonly", "yes")
+        wait_for(lambda: not lab.redis.info("persistence")["aof_rewrite_in_progress"], "the append-only file")
+        return measurement.run(lab)
+
+    return Measurement(measurement.rows, run)
 
 
-def at_a_distance(lab: Lab) -> None:
-    add_delay(lab)
-    # Each round trip is ten times as long.
-    lab.scale /= 5
+def synced(name: str, label: str, needs: str = "") -> Row:
+    return row(f"{name}-aof", f"{label}, `appendfsync everysec`", RATE, needs=needs)
 
 
-def main_rows(suffix: str, condition: str, set_up: Callable[[Lab], None]) -> Iterator[Measurement]:
-    """The main rows again, on a server that `set_up` has changed."""
+def distant(name: str, label: str, unit: str = RATE, **options: Any) -> Row:
+    return row(f"{name}-1ms", f"{label}, 1 ms away", unit, **options)
 
-    def again(name: str, label: str, needs: str = "") -> Row:
-        return row(f"{name}-{suffix}", f"{label}, {condition}", RATE, needs=needs)
 
-    for measurement in (
-        drain(again("drain-100", "Drain, async no-op, concurrency 100"), concurrency=100),
-        drain(
-            again("drain-100-unique", "Drain, async no-op, concurrency 100, unique", "unique"),
-            concurrency=100,
-            unique=True,
-        ),
-        drain(again("drain-10", "Drain, async no-op, concurrency 10"), concurrency=10, share=0.5),
-        drain(
-            again("drain-def-10", "Drain, `def` no-op, concurrency 10"),
-            concurrency=10,
-            handler="def",
-            share=0.5,
-        ),
-        enqueue(
-            {
-                "blocking": again("enqueue-sync", "One enqueue after another, sync", "blocking"),
-                "one_by_one": again("enqueue-async", "One enqueue after another, async", "async"),
-            }
-        ),
-    ):
+def distant_drain(drained: Row, *, most: int = 10**6, **settings: Any) -> Measurement:
+    def run(lab: Lab) -> Readings:
+        lab.prepare(lab.scaled(min(lab.contender.distant_tasks, most)), **settings)
+        lab.produce()
+        add_delay(lab)
+        lab.job = lab.job.changed(url=lab.url)
+        yield drained, lab.drain()
 
-        def run(lab: Lab, measurement: Measurement = measurement) -> Readings:
-            set_up(lab)
-            return measurement.run(lab)
+    return Measurement((drained,), run)
 
-        yield Measurement(measurement.rows, run)
+
+def distant_enqueue(name: str, kind: str, mode: str, needs: str) -> Measurement:
+    rate = distant(name, f"One {kind} enqueue after another", go=0.9, needs=needs)
+    cpu = distant(f"{name}-cpu", f"The caller's CPU for one {kind} enqueue", "µs", needs=f"{needs} python")
+
+    def run(lab: Lab) -> Readings:
+        lab.prepare(lab.scaled(500), unique="unique" in needs)
+        add_delay(lab)
+        enqueued = lab.produce(mode=mode, url=lab.url)
+        lab.drain()
+        yield rate, enqueued
+        if lab.contender.can(cpu.needs):
+            yield cpu, lab.producer_microseconds
+
+    return Measurement((rate, cpu), run)
 
 
 MEASUREMENTS = [
+    distant_drain(
+        distant("drain-def-10", "Drain, `def` no-op, concurrency 10", python=2.5),
+        concurrency=10,
+        handler="def",
+    ),
+    distant_drain(distant("drain-10", "Drain, async no-op, concurrency 10", python=2.5), concurrency=10),
+    distant_drain(
+        distant("drain-5ms", "Drain, `def` of 5 ms, concurrency 10"),
+        most=1500,
+        concurrency=10,
+        handler="def",
+        sleep=0.005,
+    ),
+    distant_drain(distant("drain-100", "Drain, async no-op, concurrency 100"), concurrency=100),
+    distant_enqueue("enqueue-sync", "sync", "blocking", "blocking"),
+    distant_enqueue("enqueue-async", "async", "one_by_one", "async"),
+    distant_enqueue("enqueue-sync-unique", "unique sync", "blocking", "blocking unique"),
+    distant_enqueue("enqueue-async-unique", "unique async", "one_by_one", "async unique"),
     Measurement((DRAIN, BULK, REDIS_CPU, WORKER_MEMORY, ALL_MEMORY), plain),
     drain(
         row("drain-100-unique", "Drain, async no-op, concurrency 100, unique", RATE, 6.5, 2, "unique"),
@@ -175,9 +190,9 @@ MEASUREMENTS = [
         concurrency=100,
         unique=True,
     ),
-    drain(row("drain-10", "Drain, async no-op, concurrency 10", RATE, 4, 2), concurrency=10, share=0.6),
+    drain(row("drain-10", "Drain, async no-op, concurrency 10", RATE, 6, 2), concurrency=10, share=0.6),
     drain(
-        row("drain-def-10", "Drain, `def` no-op, concurrency 10", RATE, 3, 2),
+        row("drain-def-10", "Drain, `def` no-op, concurrency 10", RATE, 4, 2),
         concurrency=10,
         handler="def",
         share=0.5,
@@ -191,13 +206,13 @@ MEASUREMENTS = [
     drain(
         row("drain-10ms", "Drain, 10 ms handler, concurrency 1000", RATE, 3, 2),
         concurrency=1000,
-        handler="10ms",
+        sleep=0.01,
     ),
     enqueue(
         {
             "concurrent": row("enqueue-100", "Enqueue from 100 coroutines", RATE, 2, 2, "async"),
-            "blocking": row("enqueue-sync", "One enqueue after another, sync", RATE, 0.9, 1, "blocking"),
-            "one_by_one": row("enqueue-async", "One enqueue after another, async", RATE, 0.9, 1, "async"),
+            "blocking": row("enqueue-sync", "One enqueue after another, sync", RATE, 0, 1, "blocking"),
+            "one_by_one": row("enqueue-async", "One enqueue after another, async", RATE, 0, 1, "async"),
         }
     ),
     enqueue(
@@ -209,14 +224,12 @@ MEASUREMENTS = [
                 "enqueue-sync-unique",
                 "One enqueue after another, sync, unique",
                 RATE,
-                0.8,
                 needs="blocking unique",
             ),
             "one_by_one": row(
                 "enqueue-async-unique",
                 "One enqueue after another, async, unique",
                 RATE,
-                0.8,
                 needs="async unique",
             ),
         },
@@ -226,6 +239,14 @@ MEASUREMENTS = [
     Measurement((LATE, EARLY), delayed),
     Measurement((STORED,), stored),
     Measurement(tuple(COMMANDS), start_up),
-    *main_rows("aof", "`appendfsync everysec`", with_append_only_file),
-    *main_rows("1ms", "1 ms of network delay", at_a_distance),
+    *map(
+        with_append_only_file,
+        (
+            drain(synced("drain-100", "Drain, async no-op, concurrency 100"), concurrency=100),
+            drain(
+                synced("drain-def-10", "Drain, `def` no-op, concurrency 10"), concurrency=10, handler="def"
+            ),
+            enqueue({"blocking": synced("enqueue-sync", "One enqueue after another, sync", "blocking")}),
+        ),
+    ),
 ]

@@ -1,4 +1,4 @@
-"""What each uniqueness policy costs, and whether that cost grows with what is already stored."""
+"""Whether the cost of a uniqueness policy grows with what is already stored."""
 
 from benchmarks.lab import Lab
 from benchmarks.rows import RATE, Measurement, Readings, Row, Times
@@ -7,31 +7,12 @@ TASKS = 30_000
 FLAT = 1 / 1.5
 """A cost counts as flat while it stays within one and a half times that of the small case."""
 
-SPELLINGS = {
-    "lock": "`unique=3600`",
-    "unique": "`Unique()`",
-    "once_per": "`Unique.once_per`",
-    "latest": "`Unique.latest`",
-    "debounce": "`Unique.debounce`",
-    "serial": "`Unique.serial`",
-}
-
 
 def rows(name: str, label: str, steps: str, factor: float = 0, like: tuple[Row, ...] = ()) -> tuple[Row, ...]:
     return tuple(
         Row(f"policies.{name}-{step}", f"{label}: {step}", RATE, (Times(factor, like[n]),) if like else ())
         for n, step in enumerate(steps.split())
     )
-
-
-def cost(policy: str, label: str, plain: tuple[Row, ...] = ()) -> Measurement:
-    measured = rows(policy, label, "enqueue drain", 1 / 2, plain)
-
-    def run(lab: Lab) -> Readings:
-        lab.prepare_features(lab.scaled(TASKS), {"policy": policy})
-        yield from zip(measured, (lab.produce(), lab.drain()), strict=True)
-
-    return Measurement(measured, run)
 
 
 def keys_held(name: str, held: int, small: tuple[Row, ...] = ()) -> Measurement:
@@ -65,8 +46,6 @@ def line(name: str, length: int, small: tuple[Row, ...] = ()) -> Measurement:
 
 
 MEASUREMENTS = [
-    plain := cost("plain", "No policy"),
-    *(cost(policy, spelling, plain.rows) for policy, spelling in SPELLINGS.items()),
     few_keys := keys_held("few-keys", TASKS),
     keys_held("million-keys", 1_000_000, few_keys.rows),
     short_line := line("short-line", 10_000),

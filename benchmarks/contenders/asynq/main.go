@@ -31,7 +31,7 @@ var job struct {
 	URL, Folder, Handler, Mode                 string
 	Concurrency, Size, First, Count, Producers int
 	Unique                                     bool
-	Delay                                      float64
+	Delay, Sleep                               float64
 }
 
 var (
@@ -62,8 +62,8 @@ func openLedger() {
 }
 
 func handle(_ context.Context, task *asynq.Task) error {
-	if job.Handler == "10ms" {
-		time.Sleep(10 * time.Millisecond)
+	if job.Sleep > 0 {
+		time.Sleep(time.Duration(job.Sleep * float64(time.Second)))
 	}
 	number := must(strconv.Atoi(string(task.Payload()[len(opening):][:digits])))
 	ran[number] = now()

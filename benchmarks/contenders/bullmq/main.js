@@ -35,7 +35,7 @@ function work() {
   }, FLUSH_MS);
 
   async function handle({ data }) {
-    if (job.handler === "10ms") await sleep(10);
+    if (job.sleep) await sleep(1000 * job.sleep);
     const number = Number(data.text.slice(0, DIGITS));
     copy.writeDoubleLE(now(), ranAt + 8 * number);
     copy[runsAt + number]++;
