@@ -42,7 +42,7 @@ def _read_size(_: click.Context, __: click.Parameter, given: str | None) -> int 
     # A bare number is refused, since Celery reads it as KiB and others as MB.
     if not (found := _SIZE.fullmatch(given.strip().lower())):
         raise click.BadParameter(f"{given!r} is not a number with a unit, as in 500MB, 512MiB or 1.5GB")
-    size = float(found[1]) * (1024 if found[3] else 1000) ** ("kmg".index(found[2]) + 1)
+    size: float = float(found[1]) * (1024 if found[3] else 1000) ** ("kmg".index(found[2]) + 1)
     if size < 10**7:
         raise click.BadParameter(f"{given!r} is less than Python itself uses: give a size such as 500MB")
     return round(size)

@@ -26,3 +26,15 @@ class AttemptOutcome(msgspec.Struct, omit_defaults=True, gc=False):
     timed_out: bool = False
     run: tuple[Any, ...] | None = None
     """For a workflow: a list of bytes, then what features/workflows/lua/run.lua takes with them."""
+
+
+class UnsettledAttempt(msgspec.Struct):
+    """What it takes to settle an attempt, for a thread or process that does not have the `Attempt`."""
+
+    queue: str
+    raw_id: bytes
+    token: float
+    outcome: AttemptOutcome | None
+    lock: str | None = None
+    key: bytes | None = None
+    result: bytes | None = None

@@ -160,16 +160,16 @@ class ChildMonitor(threading.Thread):
         return next((attempt for attempt in held if job is not None and attempt.job is job), None)
 
     def _give_up(self, engine: Engine, charged: list[Attempt]) -> None:
-        finished, left = engine.exchanger.finished(), []
+        finished, unsettled = engine.exchanger.finished(), []
         for attempt in list(engine.exchanger.held):
             if attempt in finished or attempt.outcome is not None:
-                left.append(stuck.as_ended(attempt))
+                unsettled.append(stuck.as_ended(attempt))
             elif attempt in charged:
-                left.append(stuck.as_stopped(engine.app, attempt))
+                unsettled.append(stuck.as_stopped(engine.app, attempt))
             else:
-                left.append(stuck.as_put_back(attempt))
+                unsettled.append(stuck.as_put_back(attempt))
         self.report(last=True)
-        self.send(protocol.Handover.of(left))
+        self.send(protocol.Handover.of(unsettled))
         # Only with every handler overdue or ended: one that ran on would outlive its place in the handover.
         if charged and all(each.ended or each in charged for each in list(engine.exchanger.held)):
             for reporter in engine.app.error_reporters:

@@ -8,7 +8,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from soloq.app.app import App
-from soloq.store.attempt_outcome import AttemptOutcome
+from soloq.store.attempt_outcome import AttemptOutcome, UnsettledAttempt
 from soloq.store.connection.operation import Operation
 from soloq.store.operations import leases, maintenance
 from soloq.store.operations.exchange import settle_all
@@ -16,7 +16,7 @@ from soloq.store.operations.leases import Lease
 from soloq.store.store import Store
 from soloq.supervisor import stuck
 from soloq.supervisor.process import Process
-from soloq.supervisor.protocol import Config, Left
+from soloq.supervisor.protocol import Config
 from soloq.worker.claiming.queues import Queues
 from soloq.worker.execution.attempt import Attempt, Claim, Stop, WorkerContext
 
@@ -90,13 +90,13 @@ class HeldTasks:
     def _settle(self, queues: list[str]) -> Operation[int]:
         process, store, handover = self._process, self._store, self._process.handover
         outcomes: dict[str, dict[bytes, AttemptOutcome]] = {}
-        direct: dict[str, list[Left]] = {}
-        for left in [] if handover is None else (yield from self._left_behind(handover, queues)):
-            if left.outcome is not None and left.outcome.kind in _FOR_A_WORKER:
+        direct: dict[str, list[UnsettledAttempt]] = {}
+        for each in [] if handover is None else (yield from self._unsettled(handover, queues)):
+            if each.outcome is not None and each.outcome.kind in _FOR_A_WORKER:
                 # A verdict cannot hold a workflow's last records. They only spare a rerun one more failure.
-                outcomes.setdefault(left.queue, {})[left.raw_id] = replace(left.outcome, run=None)
+                outcomes.setdefault(each.queue, {})[each.raw_id] = replace(each.outcome, run=None)
             else:
-                direct.setdefault(left.queue, []).append(left)
+                direct.setdefault(each.queue, []).append(each)
         held = sum(map(len, direct.values()))
         for queue, finished in direct.items():
             yield from settle_all(store, queue, process.worker_id, finished)
@@ -108,11 +108,13 @@ class HeldTasks:
             held += len(ended)
         return held
 
-    def _left_behind(self, handover: list[Left], queues: list[str]) -> Operation[list[Left]]:
+    def _unsettled(
+        self, handover: list[UnsettledAttempt], queues: list[str]
+    ) -> Operation[list[UnsettledAttempt]]:
         # The app's own retry_delay is out of reach here, so Asynq's back-off stands in.
         charged = [stuck.as_stopped(App(), a) for a in stuck.overdue(self.attempts.values(), 0)]
-        known = {Lease(left.queue, left.raw_id, left.token): left for left in [*charged, *handover]}
+        known = {Lease(each.queue, each.raw_id, each.token): each for each in [*charged, *handover]}
         held: list[Lease] = []
         for queue in queues:
             held += yield from leases.by_owner(self._store, queue, self._process.worker_id, ends=False)
-        return [known.get(lease) or Left(*lease, AttemptOutcome("requeue")) for lease in held]
+        return [known.get(lease) or UnsettledAttempt(*lease, AttemptOutcome("requeue")) for lease in held]

@@ -14,10 +14,11 @@ from typing import Any
 
 import msgspec
 
+from soloq.store.attempt_outcome import UnsettledAttempt
 from soloq.store.ids import new_id
 from soloq.supervisor import protocol
 from soloq.supervisor.lifeline import Lifeline, kill_group
-from soloq.supervisor.protocol import Config, Left, Order, Report
+from soloq.supervisor.protocol import Config, Order, Report
 
 _decode = msgspec.json.Decoder(Report).decode
 # Time for the lifespan and the interpreter to shut down. A stray thread could block that for ever.
@@ -40,7 +41,7 @@ class Process:
         self.frozen = False
         self.metrics: Any = None
         self.outcome: protocol.Done | protocol.Failed | None = None
-        self.handover: list[Left] | None = None
+        self.handover: list[UnsettledAttempt] | None = None
         """None unless it was killed on purpose. Otherwise its tasks have met a crash."""
         self._on_report = on_report
         self._loop = asyncio.get_running_loop()
@@ -77,7 +78,7 @@ class Process:
                 self._orders.write(protocol.line_of(message))
                 self._orders.flush()
 
-    def kill(self, handover: list[Left] | None) -> None:
+    def kill(self, handover: list[UnsettledAttempt] | None) -> None:
         if not self.ended.done():
             self.handover = handover if self.handover is None else self.handover
             kill_group(self.pid)
@@ -147,7 +148,7 @@ class Process:
             case protocol.Leaving(seconds):
                 self.expect_exit_in(seconds)
             case protocol.Handover():
-                self.handover = report.left()
+                self.handover = report.unsettled()
             case protocol.Done() | protocol.Failed():
                 self.outcome = report
                 self.expect_exit_in(_EXIT_AFTER_DONE)

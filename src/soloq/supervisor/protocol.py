@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from soloq.store.attempt_outcome import AttemptOutcome
+from soloq.store.attempt_outcome import UnsettledAttempt
 from soloq.store.ids import new_id
 
 REPORT_EVERY = 0.25
@@ -81,18 +81,6 @@ class Ordered(msgspec.Struct, tag=True):
     order: Literal["quiet", "stop"]
 
 
-class Left(msgspec.Struct):
-    """An attempt that its process will not settle. It is a `Finished`."""
-
-    queue: str
-    raw_id: bytes
-    token: float
-    outcome: AttemptOutcome | None
-    lock: str | None = None
-    key: bytes | None = None
-    result: bytes | None = None
-
-
 class Handover(msgspec.Struct, tag=True):
     """It is about to kill itself. Any task that it holds and does not name here is to be put back."""
 
@@ -100,11 +88,11 @@ class Handover(msgspec.Struct, tag=True):
     """As MessagePack, since JSON would change the bytes and the numbered keys in a workflow's outcome."""
 
     @classmethod
-    def of(cls, left: list[Left]) -> Handover:
-        return cls(msgspec.msgpack.encode(left))
+    def of(cls, unsettled: list[UnsettledAttempt]) -> Handover:
+        return cls(msgspec.msgpack.encode(unsettled))
 
-    def left(self) -> list[Left]:
-        return msgspec.msgpack.decode(self.packed, type=list[Left])
+    def unsettled(self) -> list[UnsettledAttempt]:
+        return msgspec.msgpack.decode(self.packed, type=list[UnsettledAttempt])
 
 
 class Done(msgspec.Struct, tag=True):

@@ -14,8 +14,8 @@ from types import FrameType
 from typing import Any
 
 from soloq.app.app import App
-from soloq.store.attempt_outcome import AttemptOutcome
-from soloq.supervisor.protocol import STOP_GRACE, Config, Left
+from soloq.store.attempt_outcome import AttemptOutcome, UnsettledAttempt
+from soloq.supervisor.protocol import STOP_GRACE, Config
 from soloq.worker.execution.attempt import Attempt, Stop, valid_text
 from soloq.worker.execution.failure_log import tell_reporters
 from soloq.worker.execution.outcomes import conclude
@@ -82,8 +82,8 @@ def _frames_of(attempt: Attempt) -> list[FrameType]:
     return frames
 
 
-def as_ended(attempt: Attempt) -> Left:
-    return Left(
+def as_ended(attempt: Attempt) -> UnsettledAttempt:
+    return UnsettledAttempt(
         attempt.queue,
         attempt.raw_id,
         attempt.token,
@@ -94,7 +94,7 @@ def as_ended(attempt: Attempt) -> Left:
     )
 
 
-def as_stopped(app: App, attempt: Attempt) -> Left:
+def as_stopped(app: App, attempt: Attempt) -> UnsettledAttempt:
     """The outcome that the attempt would have if its handler had stopped."""
     stopped = copy.copy(attempt)
     stopped.saw_stop = True
@@ -108,7 +108,7 @@ def as_stopped(app: App, attempt: Attempt) -> Left:
     return as_ended(stopped)
 
 
-def as_put_back(attempt: Attempt) -> Left:
+def as_put_back(attempt: Attempt) -> UnsettledAttempt:
     left = as_ended(attempt)
     left.outcome = AttemptOutcome("requeue", progress=attempt.progress_json)
     return left

@@ -102,7 +102,6 @@ class Engine:
             # The runner and the hooks call the exchanger in turn, so it has to be made before them.
             start=lambda attempts: self._runner.start(attempts),
             on_archived=lambda attempt: self._hooks.archived(attempt),
-            uses_threads=not all(route.is_async for route in app.routes),
             with_pending_since=bool(observers),
             limited_types=types_with_permits(app),
         )

@@ -45,7 +45,7 @@ class _WholeErrors:
         return ResponseError(text)
 
 
-class _SyncParser(_WholeErrors, redis.connection.DefaultParser):  # type: ignore[misc,name-defined]
+class _SyncParser(_WholeErrors, redis.connection.DefaultParser):  # type: ignore[misc,valid-type]
     pass
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from soloq.model import validation
 from soloq.store.connection.async_driver import AsyncDriver
-from soloq.store.connection.clock import clock_of
 from soloq.store.connection.endpoint import Endpoints
 from soloq.store.connection.link import Link
 from soloq.store.connection.memory import MemoryGauge
@@ -48,6 +48,18 @@ class Sender:
         """Never shortened, since its one receipt must also outlast late copies of its earlier calls."""
 
 
+class Clock:
+    """Time is Redis's own. Tests move it by an offset, which a process's users of one store share."""
+
+    def __init__(self) -> None:
+        self.offset_us = 0
+        self.listeners: set[Callable[[], object]] = set()
+        """Called, from any thread, after the clock has moved."""
+
+
+_clocks: WeakValueDictionary[tuple[str, str], Clock] = WeakValueDictionary()
+
+
 class Session:
     def __init__(self, settings: Settings) -> None:
         self.pid = os.getpid()
@@ -56,7 +68,7 @@ class Session:
         replicas = (target.min_replicas or 0) if settings.min_replicas is None else settings.min_replicas
         self.prefix = checked_prefix(settings.prefix or target.prefix or DEFAULT_PREFIX)
         self.link = Link(target.topology, name=target.name, timeout=timeout, min_replicas=replicas)
-        self.clock = clock_of(target.name, self.prefix)
+        self.clock = _clocks.setdefault((target.name, self.prefix), Clock())
         self.receipt_ms = round(max(120, 4 * timeout) * 1000)
         self.skew_ms = 0.0
         """How far Redis's clock is ahead of this machine's, as far as an expired request has shown."""

@@ -12,19 +12,17 @@ local waits, blocked = details.waits, details.blocked
 local NONE = {}
 
 local function reply(claims, settled, lost, archived, paused, wants_result)
-  local unconfirmed = blocked and claims.ids[1] ~= nil
-    and require('lifecycle/unconfirmed').mark_if_last_try(claims.ids[1], claims.msgs[1])
   local more = paused == 0 and not pending_head.is_empty() and 1 or 0
   -- This worker may have been the one that watched, or have sent that one to stand by.
   if claims.popped and (blocked or more == 0) then require('lifecycle/standby').call_up() end
   local now_ms, msgs, fence = math.floor(now), details.confirms and NONE or claims.msgs, claims.fence or now_us
   local has_details = lost[1] or archived[1] or claims.orphan_ids[1] or claims.names[1] ~= nil
-    or claims.exclusive_token or claims.journals or waits or unconfirmed or wants_result
+    or claims.exclusive_token or claims.journals or waits or wants_result
   if not has_details then return { now_ms, more, paused, settled, claims.token, claims.ids, msgs, fence } end
   return {
     now_ms, more, paused, settled, claims.token, claims.ids, msgs, fence,
     lost, archived, claims.names, claims.waits, claims.orphan_ids, claims.exclusive_token or false,
-    claims.limited or false, unconfirmed or false, claims.journals or false, wants_result or false,
+    claims.limited or false, claims.journals or false, wants_result or false,
   }
 end
 
@@ -47,6 +45,5 @@ end, function(kept)
   local claims = claim.new(#ids, lease_length, waits)
   claims.token, claims.fence, claims.exclusive_token = token, fence, exclusive_token
   claim.again(worker, ids, claims)
-  if not blocked then require('lifecycle/unconfirmed').confirm(claims.ids) end
   return reply(claims, settled, lost, archived, call('EXISTS', Q .. 'paused'))
 end, keep_receipt)

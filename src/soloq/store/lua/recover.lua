@@ -45,7 +45,6 @@ end
 local function fill_in_outcome(id, outcome)
   outcome.error = outcome.error or LEASE_EXPIRED
   if outcome.kind then return outcome end
-  if require('lifecycle/unconfirmed').is_marked(id) then return { kind = 'requeue' } end
   local _, values = message.open(id)
   outcome.kind = 'archive'
   if (values[message.RETRIED] or 0) < (values[message.MAX_RETRY] or 0) then

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from soloq.store.attempt_outcome import AttemptOutcome
+from soloq.store.attempt_outcome import AttemptOutcome, UnsettledAttempt
 from soloq.store.connection.operation import Command, ErrorReply, Operation
 from soloq.store.connection.session import Sender
 from soloq.store.constants import LEASE_SECONDS, MAX_BATCH, MAX_BATCH_BYTES
@@ -41,17 +41,6 @@ class Call(NamedTuple):
     queue: str
     sender_id: str
     number: int
-
-
-class _Unread(msgspec.Struct):
-    """A claim that its worker has not read, and gives back. It is a `Finished`."""
-
-    raw_id: bytes
-    token: float
-    outcome: AttemptOutcome | None
-    lock: str | None = None
-    key: bytes | None = None
-    result: bytes | None = None
 
 
 class _Details(msgspec.Struct, omit_defaults=True, gc=False):
@@ -91,8 +80,6 @@ class Exchanged(NamedTuple):
     exclusive_token: bytes | None = None
     """In place of `token`, for the attempts that have a key or are in `limited`."""
     limited: list[bytes] | None = None
-    unconfirmed: int | None = None
-    """Whether the call must be sent again, with no `wait`, before its task may start."""
     journals: list[bytes | None] | None = None
     """Of workflows. It ends with the last task that has one."""
     wants_result: int | None = None
@@ -131,7 +118,8 @@ def exchange(
     quick_types: Sequence[str] | None = None,
     keeps_values: bool = False,
 ) -> Operation[Exchanged]:
-    """At most MAX_BATCH of each. With `wait`, Redis first waits that long for a task to claim.
+    """At most MAX_BATCH of each. With `wait`, Redis first waits that long for a task to claim,
+    and does not claim one that has no retry left.
 
     With `stands_by`, up to half of that wait is spent on standby: see lua/lib/lifecycle/standby.lua.
     Tasks that match `limited_types` will need a permit, so they get the longer lease of those with a key.
@@ -197,7 +185,7 @@ def exchange(
 def claims_of(store: Store, call: Call) -> Operation[list[Finished]]:
     """What an exchange claimed, the last first, ready to be given back."""
     claims = yield from store.call(_CLAIMS_OF_CALL, store.queue_key(call.queue), call[1:])
-    return [_Unread(id, float(token), UNSTARTED) for id, token in reversed(claims)]
+    return [UnsettledAttempt(call.queue, id, float(token), UNSTARTED) for id, token in reversed(claims)]
 
 
 def count_completed(store: Store, queue: str) -> Operation[int]:

@@ -30,9 +30,6 @@ _SCAN_REST, _SHORTEST_REST = 50, 5.0
 _scanned: WeakKeyDictionary[Link, tuple[float, list[str]]] = WeakKeyDictionary()
 
 
-is_unanswered = is_transient
-
-
 @dataclass(frozen=True, slots=True)
 class Shards:
     """Which primaries served requests just now. Both are empty unless Redis is a Cluster."""

@@ -5,10 +5,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from time import monotonic
 
 from soloq.errors import StoreError
@@ -93,13 +95,16 @@ class Waiting:
     """The tasks that were claimed ahead and have not started. Safe from any thread.
 
     A thread of its own gives them back, in case a handler blocks the event loop. It then calls
-    `on_given_back`, even if Redis failed, and the worker settles them again like any other attempts.
+    `on_given_back` on the loop, even if Redis failed, and the worker settles them again like any others.
     """
 
-    def __init__(self, store: Store, worker_id: str, on_given_back: Callable[[list[Attempt]], None]) -> None:
+    def __init__(
+        self, store: Store, worker_id: str, on_given_back: Callable[[list[Attempt]], object]
+    ) -> None:
         self._store = store
         self._worker_id = worker_id
         self._on_given_back = on_given_back
+        self._loop, self._context = asyncio.get_running_loop(), copy_context()
         self.attempts: deque[Attempt] = deque()
         self._unread: dict[Call, float] = {}
         """The exchanges whose replies have not been read yet, and when each was sent."""
@@ -161,16 +166,16 @@ class Waiting:
             self._unread.clear()
             self.attempts.clear()
         store, by_queue = self._store, defaultdict[str, list[Finished]](list)
-        try:
-            for call in calls:
-                with suppress(StoreError):
-                    by_queue[call.queue] += store.run(fail_fast(store, claims_of(store, call)))
-            for attempt in attempts:
-                attempt.ended, attempt.outcome = True, UNSTARTED
-                by_queue[attempt.queue].append(attempt)
-            for queue, unstarted in by_queue.items():
-                with suppress(StoreError):
-                    store.run(fail_fast(store, settle_all(store, queue, self._worker_id, unstarted)))
-        finally:
-            self._on_given_back(attempts)
-            self.is_giving_back = False
+        for call in calls:
+            with suppress(StoreError):
+                by_queue[call.queue] += store.run(fail_fast(store, claims_of(store, call)))
+        for attempt in attempts:
+            attempt.ended, attempt.outcome = True, UNSTARTED
+            by_queue[attempt.queue].append(attempt)
+        for queue, unstarted in by_queue.items():
+            with suppress(StoreError):
+                store.run(fail_fast(store, settle_all(store, queue, self._worker_id, unstarted)))
+        # The event loop may have closed.
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._on_given_back, attempts, context=self._context)
+        self.is_giving_back = False

@@ -6,7 +6,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from math import ceil
 from time import monotonic
 
 from soloq.errors import StoreError, StoreUnavailableError
@@ -29,8 +29,6 @@ log = logging.getLogger("soloq.worker")
 
 # With two exchanges in flight, Python and Redis work at the same time.
 _MAX_EXCHANGE_LOOPS = 2
-# Handing a small batch to a thread and back costs more than that overlap gains.
-_FEWEST_THREADS_SPLIT = 20
 REST_SECONDS = 0.5
 
 
@@ -70,7 +68,6 @@ class Exchanger:
         *,
         start: Callable[[Sequence[Attempt]], None],
         on_archived: Callable[[Attempt], None],
-        uses_threads: bool,
         with_pending_since: bool,
         limited_types: Sequence[str],
     ) -> None:
@@ -95,11 +92,9 @@ class Exchanger:
         """How many more attempts may run."""
         self._passed_slot: set[Attempt] = set()
         self._is_starting = False
-        self._loop = asyncio.get_running_loop()
         self._claims_ahead = not config.in_test_kit
         self._pace = Pace()
-        self._waiting = Waiting(store, config.id, self._on_given_back)
-        self._is_split = concurrency >= _FEWEST_THREADS_SPLIT or not uses_threads
+        self._waiting = Waiting(store, config.id, self._give_back)
         self._batch = 1
         """The most attempts that one exchange settles, or claims."""
         self._memory = MemoryGuard(store)
@@ -185,10 +180,6 @@ class Exchanger:
         finally:
             self._is_starting = False
 
-    def _on_given_back(self, attempts: list[Attempt]) -> None:
-        with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._give_back, attempts)
-
     def _give_back(self, attempts: Sequence[Attempt]) -> None:
         self._pace.pause()
         for attempt in attempts:
@@ -206,8 +197,7 @@ class Exchanger:
         if not queue.finished:
             self._unsettled.append(queue)
         queue.finished.append(attempt)
-        if self._exchange_loops < _MAX_EXCHANGE_LOOPS:
-            self.start_exchange_loop()
+        self.start_exchange_loop()
 
     def start_exchange_loop(self) -> None:
         if self._exchange_loops < _MAX_EXCHANGE_LOOPS and (self._unsettled or self.may_claim):
@@ -259,8 +249,7 @@ class Exchanger:
             self._check_memory(self._max_memory)
         best = self._queues.next()
         ahead = self._pace.ahead if best is not None and self._may_claim_ahead() else 0
-        share = -(-(self._concurrency + ahead) // _MAX_EXCHANGE_LOOPS)
-        self._batch = min(MAX_BATCH, share if ahead or self._is_split else self._concurrency)
+        self._batch = min(MAX_BATCH, ceil((self._concurrency + ahead) / _MAX_EXCHANGE_LOOPS))
         while self._unsettled:
             queue = self._unsettled.popleft()
             if queue.failing or not queue.finished:
@@ -316,9 +305,9 @@ class Exchanger:
             if messages:
                 exchanged = exchanged._replace(messages=[messages[id] for id in exchanged.ids])
             is_fresh = monotonic() - request.sent_at < self._lease.stale_after and offset == clock.offset_us
-            if not exchanged.ids or (is_fresh and not exchanged.unconfirmed):
+            if not exchanged.ids or is_fresh:
                 return exchanged
-            # Sending the call again confirms its claims and renews their leases, without their bytes.
+            # Sending the call again shows which claims still hold, and renews their leases.
             messages = dict(zip(exchanged.ids, exchanged.messages, strict=True))
             wanted, wait = 0, 0
 

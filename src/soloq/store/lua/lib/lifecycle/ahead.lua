@@ -32,11 +32,17 @@ local function read(msg)
 end
 
 -- A crash spends a retry, so a task that has none left could be archived without having begun.
--- And a claim that changes a uniqueness key, as when a period begins, must be the real start.
+local function survives_a_crash(msg)
+  local _, retries_left = read(msg)
+  return retries_left and retries_left > 0
+end
+
+-- Only quick tasks that survive a crash. A claim that changes a uniqueness key, as when a period begins, must also
+-- be the real start.
 local function rule_for(quick_types)
   local is_quick = {}
   for index = 1, #quick_types do is_quick[quick_types[index]] = true end
-  return function(id, msg, name)
+  return function(msg, id, name)
     local its_type, retries_left = read(msg)
     return its_type and is_quick[its_type] and retries_left > 0
       and (not name or require('unique/keys').is_sole_holder(id, name))
@@ -58,4 +64,4 @@ local function give_back(task)
   if front then call('ZADD', ring, int_string(front - 1), string.match(order or '', '^[^\n]*')) end
 end
 
-return { rule_for = rule_for, give_back = give_back }
+return { survives_a_crash = survives_a_crash, rule_for = rule_for, give_back = give_back }

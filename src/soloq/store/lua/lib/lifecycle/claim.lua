@@ -72,10 +72,12 @@ end
 -- Adds up to `wanted` tasks to `claims`, and fewer if they are large.
 -- `details` may have `limited_types`, the patterns of those that need a permit, and `quick_types` to claim ahead.
 local function take(worker, wanted, claims, details)
-  local limited_types = details.limited_types
-  local may_wait = details.quick_types and require('lifecycle/ahead').rule_for(details.quick_types)
   local popped, had_turn = pending_head.pop(wanted)
   if not popped then return end
+  local limited_types, quick_types = details.limited_types, details.quick_types
+  -- A call that has blocked may claim for a worker that has since died, so its task may never begin either.
+  local may_take = quick_types and require('lifecycle/ahead').rule_for(quick_types)
+    or details.blocked and require('lifecycle/ahead').survives_a_crash
   claims.popped = true
   local owner, size = worker .. ':' .. claims.token, 0
   local exclusive_length, exclusive_owner = claims.length * constants.EXCLUSIVE_LEASE_FACTOR, nil
@@ -88,7 +90,7 @@ local function take(worker, wanted, claims, details)
     local hash = TASK .. id
     local fields = read_task(claims, hash)
     local msg, state, name, cancelled, full_exit = fields[1], fields[2], fields[3], fields[4], fields[5]
-    if may_wait and msg and not may_wait(id, msg, name) then
+    if may_take and msg and not may_take(msg, id, name) then
       pending_head.unpop(popped, index, had_turn)
       break
     end
@@ -97,7 +99,7 @@ local function take(worker, wanted, claims, details)
     if not starts then
       if not msg then require('lifecycle/exit').discard(id) end
       append(claims.orphan_ids, id)
-    elseif cancelled or (name and not may_wait) then
+    elseif cancelled or (name and not quick_types) then
       starts, changed = require('unique/start').is_allowed(id, name, cancelled)
     end
     if changed then fields = read_task(claims, hash) end
