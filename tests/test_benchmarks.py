@@ -27,14 +27,15 @@ def results_of(row, machine="a laptop", **samples):
     return Results(machine, "2027-01-01", dict.fromkeys(samples, "1.0"), {row: cells})
 
 
+@pytest.mark.long
 def test_a_tiny_run_measures_soloq_and_writes_its_samples(tmp_path, capsys):
     path = tmp_path / "run.json"
-    arguments = "--only compare.drain-100,policies.latest-drain --contenders soloq --rounds 1 --scale 0.005"
+    arguments = "--only compare.drain-100,features.latest-drain --contenders soloq --rounds 1 --scale 0.005"
 
     assert main([*arguments.split(), "--this-python", "--json", str(path)]) == 0
 
     rows = Results.merged([path]).rows
-    for row in ("compare.drain-100", "compare.bulk", "policies.latest-drain", "policies.plain-drain"):
+    for row in ("compare.drain-100", "compare.bulk", "features.latest-drain", "features.plain-drain"):
         assert rows[row]["soloq"].median > 0
     assert "Drain, async no-op, concurrency 100 (scale 0.005)" in capsys.readouterr().out
 
@@ -82,7 +83,7 @@ def test_a_failure_costs_only_the_rows_that_it_touches(soloq):
             "compare.idle-p50",
             {"soloq": [2], "asynq": [500], "celery": [9], "blitzq": [1]},
             "100x Go: met; 1x Python: **missed**",
-            ["behind blitzq (1)"],
+            ["blitzq (1)"],
         ),
         ("compare.drain-100", {"soloq": [60]}, "8x Go: not compared; 2x Python: not compared", []),
         ("compare.worker-memory", {"soloq": [61]}, "at most 60: **missed**", []),
@@ -92,7 +93,7 @@ def test_medians_are_judged_against_the_best_rival(row, samples, verdicts, behin
     (line,) = report.lines(results_of(row, **samples))
 
     assert line.verdicts == verdicts
-    assert [text for text in line.shortfalls if text.startswith("behind")] == behind
+    assert line.rivals_ahead == behind
 
 
 def test_merging_keeps_the_later_figure_and_refuses_another_machine(tmp_path):
@@ -112,12 +113,33 @@ def test_publishing_replaces_the_tables_and_draws_the_chart(tmp_path):
     shutil.copy(ROOT / "docs" / copy.name, copy)
 
     for rate in (11_111, 22_222):
-        page.publish(results_of("compare.bulk", soloq=[rate], ardiq=[44_444]), copy)
+        page.publish(results_of(page.LEAD, soloq=[rate], ardiq=[44_444]), copy)
 
     text = copy.read_text()
-    assert "| Bulk enqueue | tasks/s | 22,200 | 2x Python: **missed**; behind ardiq (44,400) |" in text
+    assert "| ardiq | 44,400 | 0.5x |" in text
+    assert "1 ms away (tasks/s) | 22,200 | ardiq (44,400) |" in text
+    assert "missed" not in text
+    assert page.LEAD not in text
     assert "11,100" not in text
     assert "22,200" in ElementTree.parse(copy.with_suffix(".svg")).getroot().itertext()
+
+
+def test_the_page_names_rows_and_rivals_that_exist():
+    rows, known = {row.id: row for row in ROWS}, catalog()
+    assert all(
+        known[name].can(rows[row].needs)
+        for row, rivals in page.SHOWN.items()
+        for name in ("soloq", *rivals.split())
+    )
+
+
+def test_another_checkout_is_really_the_one_that_runs(soloq, tmp_path):
+    (package := tmp_path / "src" / "soloq").mkdir(parents=True)
+    (package / "__init__.py").write_text("raise SystemExit('the other checkout')")
+    with Lab(soloq.from_checkout(tmp_path), scale=1) as lab:
+        lab.prepare(1)
+        with pytest.raises(BenchError, match="the other checkout"):
+            lab.produce()
 
 
 def test_row_ids_are_distinct():
@@ -130,6 +152,7 @@ def test_an_unknown_name_is_refused_before_anything_is_installed(option):
         main([option, "nonesuch"])
 
 
+@pytest.mark.long
 def test_a_tiny_run_measures_workflows(tmp_path):
     path = tmp_path / "run.json"
     rows = "workflows.chains,workflows.fan-out-1000,workflows.waiting-memory"
@@ -140,6 +163,7 @@ def test_a_tiny_run_measures_workflows(tmp_path):
     assert all(Results.merged([path]).rows[row]["soloq"].median > 0 for row in rows.split(","))
 
 
+@pytest.mark.long
 def test_a_tiny_run_measures_each_feature_through_its_interfaces(soloq):
     results = Results()
     # At this scale, both sizes are the same.
