@@ -131,7 +131,7 @@ def key_question(do: str, key: KeyInfo, *, show_text: bool = True) -> tuple[str,
     return f"Cancel the {display.count(key.waiting + 1, 'task')} of key {name}?", details
 
 
-def key_cancel_report(cancelled: int, after: KeyInfo | None, queue: str = "", name: str = "") -> str:
+def key_cancel_report(cancelled: int, after: KeyInfo | None, queue: str, name: str) -> str:
     """What cancelling a key's tasks did. `after` is the key as it was read afterwards."""
     stopping = min(cancelled, int(after is not None and not after.cooling and after.state == "active"))
     if after is None:
