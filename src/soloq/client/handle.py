@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, Generic, TypeVar, cast, overload
 from uuid import UUID
 
-from soloq.client.lookout import Lookout
+from soloq.client.result_poller import ResultPoller
 from soloq.errors import ResultTimeoutError, TaskFailedError, TaskNotFoundError, UsageError
 from soloq.features.streams.reader import Reader
 from soloq.features.streams.values import StreamEvent
@@ -142,10 +142,10 @@ class TaskHandle(Generic[R]):
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         with (
             closing(_Wait(self, timeout, lambda: loop.call_soon_threadsafe(woken.set))) as wait,
-            Lookout.joined(self._store, self.queue, _POLL_EVERY, woken) as lookout,
+            ResultPoller.joined(self._store, self.queue, _POLL_EVERY, woken) as poller,
         ):
             while (left := await self._store.arun(wait.poll())) is not None:
-                await lookout.wait(woken, wait.id, left)
+                await poller.wait(woken, wait.id, left)
         return self._read(wait.result)
 
     @overload
