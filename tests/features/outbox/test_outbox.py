@@ -407,9 +407,9 @@ def test_without_the_table_the_commit_fails_and_names_the_remedy(shop, redis):
         enqueue_on_commit(session, shop.ship, 1)
         with pytest.raises(UsageError, match=r"needs the table soloq_outbox.*Alembic"):
             session.commit()
-        assert redis.keys() == []
-        shop.table.create(shop.engine)
-        session.commit()
+    assert redis.keys() == []
+    shop.table.create(shop.engine)
+    shop.commit(shop.ship, 1)
     burst(shop.app)
     assert shop.ran == [(1, 0)]
 
