@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 
 KEY = re.compile(r"(.*:limit:\{.*?\}:)(\w+):?([0-9a-f]*):?(.*)", re.DOTALL)
 KINDS = {
-    *("checks", "timers", "values", "aside", "clock", "receipt", "overrides", "pauses"),
-    *("value", "held", "invited", "late", "starts", "costs", "turns", "line", "lane", "lanes", "lane_queues"),
+    *("checks", "timers", "values", "aside", "clock", "receipt", "overrides", "pauses", "waiters"),
+    *("value", "held", "invited", "late", "starts", "costs", "turns", "line", "lane", "lanes"),
+    "lane_queues",  # Stored by 0.2.0, until it expires.
 }
 
 
@@ -27,6 +28,15 @@ def _value_problems(redis, base, digest, kinds):
     for permit in redis.smembers(f"{base}held:{digest}") if "held" in kinds else ():
         if redis.zscore(f"{base}checks", permit) is None:
             yield f"{permit}: held, and never checked"
+    for task, place in redis.hgetall(f"{base}waiters").items() if "waiters" in kinds else ():
+        (queue, id), (its, lane, _) = task.decode().split("\n", 1), place.decode().split("\n")
+        line, reservation = f"lane:{its}:{lane}" if lane else f"line:{its}", f"{its}\n{queue}\n\n{id}"
+        if not (
+            redis.zscore(f"{base}{line}:{queue}", id) is not None
+            or redis.sismember(f"{base}invited:{its}", reservation)
+            or redis.hexists(f"{base}value:{its}", f"aside:{reservation}")
+        ):
+            yield f"{task!r}: is indexed as a waiter, and is neither in line, reserved nor aside"
     if not kinds.keys() & {"value", "lane", "costs"}:
         return
     fields = {name.decode(): value.decode() for name, value in redis.hgetall(f"{base}value:{digest}").items()}
@@ -49,7 +59,7 @@ def _value_problems(redis, base, digest, kinds):
         lane, _, queue = rest.partition(":")
         has_turns = redis.zscore(f"{base}lanes:{digest}:{queue}", lane) is not None
         if f"blocked:{rest}" not in blocked and not (
-            has_turns and redis.sismember(f"{base}lane_queues:{digest}", queue)
+            has_turns and redis.zscore(f"{base}turns:{digest}", queue)
         ):
             yield f"lane {rest} has waiters and gets no turns"
     if redis.zscore(f"{base}values", digest) is None:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 import click
 
 from soloq.cli import output
+from soloq.cli.actions import add_commands
 from soloq.cli.frame import AliasedGroup, inspecting
-from soloq.cli.parsing import Parsed, duration
+from soloq.features.limits.actions import LimitActions
+from soloq.features.limits.inspector import TypedValue
 from soloq.features.limits.presentation import concurrency_use, limit_status, rate_use
 
 if TYPE_CHECKING:
@@ -16,25 +18,10 @@ if TYPE_CHECKING:
     from soloq.inspector.inspector import Inspector
 
 _COLUMNS = ["running", "rate", "waiting", "status"]
-_name = click.argument("name")
-_value = click.argument("value", required=False)
 
 
-def _cells(row: LimitInfo | LimitValueInfo, per: float) -> list[object]:
-    return [concurrency_use(row), rate_use(row, per), row.waiting, ", ".join(limit_status(row))]
-
-
-def _typed(value: str | None) -> object:
-    from soloq.features.limits.inspector import TypedValue
-
-    return ... if value is None else TypedValue(value)
-
-
-def _report(inspector: Inspector, verb: str, name: str, value: str | None, as_json: bool) -> None:
-    if as_json:
-        output.print_json(inspector.limit(name))
-    else:
-        output.say(f"{verb} limit {name}{'' if value is None else f' for {value}'}.")
+def _cells(row: LimitInfo | LimitValueInfo, limit: LimitInfo) -> list[object]:
+    return [concurrency_use(row), rate_use(row, limit.per), row.waiting, ", ".join(limit_status(row, limit))]
 
 
 @click.group(cls=AliasedGroup)
@@ -54,12 +41,12 @@ def list_limits(inspector: Inspector, as_json: bool) -> None:
     if as_json:
         output.print_json(limits)
         return
-    rows = [[each.name, ", ".join(each.by), *_cells(each, each.per)] for each in limits]
+    rows = [[each.name, ", ".join(each.by), *_cells(each, each)] for each in limits]
     output.print_table(["limit", "by", *_COLUMNS], rows, "There are no limits.")
 
 
 @limit.command()
-@_name
+@click.argument("name")
 @click.option("--top", default=50, type=click.IntRange(0), help="How many values to list. 0 lists all.")
 @inspecting
 def inspect(inspector: Inspector, name: str, top: int, as_json: bool) -> None:
@@ -68,64 +55,31 @@ def inspect(inspector: Inspector, name: str, top: int, as_json: bool) -> None:
     if as_json:
         output.print_json(info)
         return
-    cells = {column.title(): cell for column, cell in zip(_COLUMNS, _cells(info, info.per), strict=True)}
+    cells = {column.title(): cell for column, cell in zip(_COLUMNS, _cells(info, info), strict=True)}
     output.print_fields({"Limit": name} | {title: cell for title, cell in cells.items() if cell != ""})
     if info.by:
         shown = info.values[: top or None]
         output.say("")
-        rows = [[value.label, *_cells(value, info.per)] for value in shown]
+        rows = [[value.label, *_cells(value, info)] for value in shown]
         output.print_table([", ".join(info.by), *_COLUMNS], rows, "No value is in use.")
         if len(shown) < len(info.values):
             output.say(f"{len(shown):,} of {len(info.values):,} values. --top 0 lists all.", err=True)
 
 
-@limit.command("set")
-@_name
-@_value
-@click.option("--concurrent", type=int, help="How many attempts may run at once.")
-@click.option("--rate", type=int, help="How many may start in each period, or their total cost.")
-@inspecting
-def set_numbers(
-    inspector: Inspector,
-    name: str,
-    value: str | None,
-    concurrent: int | None,
-    rate: int | None,
-    as_json: bool,
-) -> None:
-    """Override the numbers in the code, until a reset."""
-    inspector.set_limit(name, _typed(value), concurrent=concurrent, rate=rate)
-    _report(inspector, "Changed", name, value, as_json)
-
-
 @limit.command()
-@_name
-@_value
+@click.argument("name")
+@click.argument("value", required=False)
+@click.option("--top", default=30, type=click.IntRange(1, 100), help="How many to list.")
 @inspecting
-def reset(inspector: Inspector, name: str, value: str | None, as_json: bool) -> None:
-    """Go back to the numbers in the code."""
-    inspector.reset_limit(name, _typed(value))
-    _report(inspector, "Reset", name, value, as_json)
+def waiters(inspector: Inspector, name: str, value: str | None, top: int, as_json: bool) -> None:
+    """List the first tasks in a limit's line."""
+    found = inspector.limit_waiters(name, ... if value is None else TypedValue(value), size=top)
+    if as_json:
+        output.print_json(found)
+    else:
+        output.print_table(
+            ["task", "queue", "value"], [[w.task_id, w.queue, w.value] for w in found], "No task waits."
+        )
 
 
-@limit.command()
-@_name
-@_value
-@click.option(
-    "--for", "length", type=Parsed("duration", duration), help="Such as 10m. By default until resumed."
-)
-@inspecting
-def pause(inspector: Inspector, name: str, value: str | None, length: float | None, as_json: bool) -> None:
-    """Start none of its tasks. Running tasks go on."""
-    inspector.pause_limit(name, _typed(value), duration=length)
-    _report(inspector, "Paused", name, value, as_json)
-
-
-@limit.command()
-@_name
-@_value
-@inspecting
-def resume(inspector: Inspector, name: str, value: str | None, as_json: bool) -> None:
-    """End a pause, an operator's or a handler's."""
-    inspector.resume_limit(name, _typed(value))
-    _report(inspector, "Resumed", name, value, as_json)
+add_commands(limit, LimitActions)

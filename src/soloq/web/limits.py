@@ -1,29 +1,19 @@
-"""The pages about limits, and what their buttons do."""
+"""The pages about limits."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
-from typing import Any
 
 from starlette.responses import Response
 
-from soloq.errors import UsageError
-from soloq.features.limits.inspection import StoredValue
-from soloq.features.limits.inspector import TypedValue
-from soloq.features.limits.presentation import concurrency_use, limit_status, rate_use
+from soloq.features.limits import inspection, presentation
+from soloq.features.limits.actions import LimitActions
 from soloq.features.limits.values import LimitInfo
-from soloq.model import validation
-from soloq.presentation import actions as words
-from soloq.web.actions import carry_out
-from soloq.web.request import DashboardRequest, Notice
+from soloq.features.workflows.runs import watches_of
+from soloq.web.actions import serve
+from soloq.web.request import DashboardRequest
 
-_WORDS: dict[str, Any] = {
-    "concurrency_use": concurrency_use,
-    "rate_use": rate_use,
-    "limit_status": limit_status,
-}
-_DONE = {"set": "Changed", "reset": "Reset", "pause": "Paused", "resume": "Resumed"}
+_WAITERS_SHOWN = 20
 
 
 def shown(request: DashboardRequest, limit: LimitInfo) -> LimitInfo:
@@ -35,45 +25,37 @@ def shown(request: DashboardRequest, limit: LimitInfo) -> LimitInfo:
 
 def overview(request: DashboardRequest) -> Response:
     limits = request.inspector.limits()
-    return request.page(
-        "limits.html", "limits", limits=limits, paging=request.paging(len(limits), 50), **_WORDS
-    )
+    paging = request.paging(len(limits), 50)
+    return request.page("limits.html", "limits", limits=limits, paging=paging, about=presentation)
 
 
 def detail(request: DashboardRequest) -> Response:
-    limit, wanted = (
-        shown(request, request.inspector.limit(request.need("name"))),
-        request.query.get("value", ""),
-    )
-    values = [value for value in limit.values if wanted.casefold() in value.label.casefold()]
-    return request.page(
-        "limit.html", "limits", limit=limit, values=values, paging=request.paging(len(values), 50), **_WORDS
-    )
+    limit = shown(request, request.inspector.limit(request.need("name")))
+    wanted = request.query.get("value", "").casefold()
+    values = [value for value in limit.values if wanted in value.label.casefold()]
+    listed = {"values": values, "paging": request.paging(len(values), 50)}
+    # Asking for every value's waiters would read all values again.
+    digests = [value.digest for value in values if value.waiting][:_WAITERS_SHOWN] if limit.by else [""]
+    waiters = _waiters(request, limit.name, digests) if limit.waiting else []
+    return request.page("limit.html", "limits", limit=limit, waiters=waiters, about=presentation, **listed)
 
 
-def on_limit(request: DashboardRequest) -> Response:
-    """The value is `digest` in the address, or `value` in the form. With neither, it is the whole limit."""
-    do, name, form = request.choice("do", _DONE), request.need("name"), dict(request.form)
-
-    def act() -> Notice:
-        value: object = ...
-        if digest := request.query.get("digest"):
-            if not re.fullmatch("[0-9a-f]{32}", digest):
-                raise UsageError(f"digest must be 32 hexadecimal digits, not {validation.brief(digest)}")
-            value = StoredValue(digest)
-        elif typed := form.get("value", "").strip():
-            value = TypedValue(typed)
-        numbers = {
-            field: _number(field, form.get(field, "")) for field in ("concurrent", "rate") if do == "set"
-        }
-        getattr(request.inspector, f"{do}_limit")(name, value, **numbers)
-        return Notice(f"{_DONE[do]} {'' if value is ... else 'one value of '}limit {words.quoted(name)}.")
-
-    return carry_out(request, act)
+def _waiters(request: DashboardRequest, name: str, digests: list[str]) -> list[tuple[object, ...]]:
+    """Each waiter that still exists, with its task and the runs that wait for it."""
+    inspector, store = request.inspector, request.inspector.store
+    limit = store.run(inspection.declarations(store))[name]
+    waiters = store.run(inspection.waiters(store, limit, digests, _WAITERS_SHOWN))
+    tasks = {
+        (queue, task.id): task
+        for queue in {each.queue for each in waiters} & {*inspector.queues()}
+        for task in inspector.tasks_by_id(queue, [each.task_id for each in waiters if each.queue == queue])
+    }
+    return [
+        (each, task, store.run(watches_of(store, each.queue, each.task_id))[1])
+        for each in waiters
+        if (task := tasks.get((each.queue, each.task_id))) and task.waits_for == "limit"
+    ]
 
 
-def _number(field: str, text: str) -> int | None:
-    try:
-        return int(text.replace(",", "")) if text.strip() else None
-    except ValueError:
-        raise UsageError(f"{field} must be a whole number, not {validation.brief(text)}") from None
+PAGES = {"limits": overview, "limit": detail}
+ACTIONS = {"limit": serve(LimitActions)}

@@ -9,7 +9,8 @@ import pytest
 from soloq import Limit
 from soloq.features.limits import inspection as registry
 from soloq.features.limits import store as limits
-from soloq.features.limits.store import PermitRequest, TaskTerms
+from soloq.features.limits.store import PermitRequest, WaiterParams
+from soloq.store.constants import GRANTED
 
 LIMIT = Limit("model", concurrent=3, rate=12, per=1000, cost=1)
 
@@ -60,7 +61,7 @@ def test_tasks_start_when_and_in_the_order_that_the_model_says(app, advance, see
         request.tasks = {index: tasks[id] for index, id in enumerate(asking, 1)}
         reply = store.run(limits.send(store, "model", request))
         invited = [int(each.rpartition("\n")[2]) for each in reply.permits_to_check if "\n\n" in each]
-        granted = [id for id, place in zip(asking, reply.places, strict=True) if place == limits.GRANTED]
+        granted = [id for id, place in zip(asking, reply.places, strict=True) if place == GRANTED]
         return granted + (call(invited) if invited else [])
 
     started = 0
@@ -68,7 +69,7 @@ def test_tasks_start_when_and_in_the_order_that_the_model_says(app, advance, see
         asking, ending = [], []
         match choose.choices(["ask", "end", "wait", "override", "pause"], [10, 8, 4, 1, 1])[0]:
             case "ask":
-                terms = TaskTerms(
+                terms = WaiterParams(
                     choose.choice("aaabc"),
                     choose.choice([0, 0, 7, -100, 100]),
                     choose.choice([0, 1, 1, 3, 12]),

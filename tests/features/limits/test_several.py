@@ -263,8 +263,8 @@ def test_tenants_take_turns_through_a_shared_limit_and_priority_orders_each(app,
 
 def test_quick_tasks_are_mostly_claimed_once_and_never_pass_the_limit(app, monkeypatch):
     # On a busy machine no task is quick.
-    monkeypatch.setattr("soloq.features.limits.standby._QUICK_FOR_EACH_PERMIT", 60)
-    monkeypatch.setattr("soloq.features.limits.standby._MOST_TICKS", 10_000)
+    monkeypatch.setattr("soloq.features.limits.local_queue._QUICK_FOR_EACH_PERMIT", 60)
+    monkeypatch.setattr("soloq.features.limits.local_queue._MOST_TICKS", 10_000)
     gauge = Gauge()
 
     @app.task(limit=PROVIDER)

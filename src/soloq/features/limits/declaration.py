@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from decimal import Decimal
 from math import ceil, isfinite
@@ -22,6 +23,9 @@ from soloq.model.validation import Duration
 MOST_LIMITS = 8
 """On one task. Each costs every attempt a round trip."""
 
+COST_REPORTER: ContextVar[Callable[[str, int], object] | None] = ContextVar("soloq.cost", default=None)
+"""Takes a limit's name and a cost. It is set while a handler with limits runs."""
+
 Numbers: TypeAlias = Mapping[str, int]
 ByValue: TypeAlias = Mapping[Any, Numbers] | Callable[..., Numbers | None]
 
@@ -36,7 +40,7 @@ class Value(NamedTuple):
 
 
 ONLY_VALUE = Value()
-"""That of a limit without by=."""
+"""The one value of a limit without by=."""
 
 
 class Limit:
@@ -84,6 +88,19 @@ class Limit:
         if isinstance(self.cost, int) and self.rate and self.cost > self.rate and by_value is None:
             raise UsageError(f"limit {name!r} has cost={cost}, above its rate={rate}, so no task could start")
 
+    def report_cost(self, cost: float) -> None:
+        """In a handler, say how much of `rate` this attempt really used, in place of its estimated `cost`.
+
+        The rest returns to the budget at once, and an overrun is charged. A later call replaces an earlier
+        one. It does not block, and does nothing unless the running task has this limit.
+        """
+        if self.rate is None:
+            raise UsageError(f"limit {self.name!r} has no rate=, so it counts no costs")
+        if (units := _units(cost)) is None:
+            raise UsageError(f"a cost must be a number from 0 up, not {validation.brief(cost)}")
+        if report := COST_REPORTER.get():
+            report(self.name, min(units, HIGHEST_BUDGET))
+
     def _checked_number(self, name: str, number: object) -> int:
         if name == "concurrent":
             return validation.count(name, number, least=1)
@@ -117,6 +134,7 @@ class Limit:
                     f"by_value= needs tuples of {', '.join(self.by)}, not {validation.brief(value)}"
                 )
             checked[digest_and_label(values)[0]] = self._checked_numbers(numbers)
+            checked.setdefault(_digest_as_text(values), self._checked_numbers(numbers))
         return checked
 
     def _value_for(self, values: Sequence[object]) -> Value:
@@ -126,6 +144,8 @@ class Limit:
             numbers = {} if given is None else self._checked_numbers(given)
         else:
             numbers = self._by_digest.get(digest, {})
+            if self._by_digest and digest not in self._by_digest:
+                numbers = self._by_digest.get(_digest_as_text(values), {})
         return Value(digest, label, numbers.get("concurrent"), numbers.get("rate"))
 
     def _agrees_with(self, other: Limit) -> bool:
@@ -146,6 +166,14 @@ class Limit:
         return f"Limit({self.name!r}, {shown})"
 
 
+def _digest_as_text(values: Sequence[object]) -> str:
+    """As in a fair key, an int stands for its text: settings and JSON often have only strings as keys."""
+    texts = [
+        str(int(each)) if isinstance(each, int) and not isinstance(each, bool) else each for each in values
+    ]
+    return "text:" + digest_and_label(texts)[0]
+
+
 def _checked_cost(cost: Any) -> int | str | KeyFunction | None:
     if cost is None or isinstance(cost, str):
         return None if cost is None else validation.name("cost=", cost)
@@ -159,7 +187,7 @@ def _checked_cost(cost: Any) -> int | str | KeyFunction | None:
 
 
 def _units(cost: object) -> int | None:
-    """None if it is no cost. Any that is past every budget becomes the same number."""
+    """A cost as a whole number that Lua can hold, or None if it is not a number from 0 up."""
     if isinstance(cost, bool) or not isinstance(cost, int | float | Decimal):
         return None
     if not (isinstance(cost, int) or isfinite(cost)) or cost < 0:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from hashlib import md5
 from time import monotonic
 from typing import Any, cast
@@ -12,15 +14,16 @@ from soloq.app.arguments import UnfitPayloadError
 from soloq.app.context import CURRENT
 from soloq.app.middleware import CallNext
 from soloq.errors import Snooze, UsageError
-from soloq.features.limits.declaration import AppliedLimits, Value
+from soloq.features.limits.declaration import COST_REPORTER, AppliedLimits, Value
 from soloq.features.limits.dropped import LimitedType
 from soloq.features.limits.limiter import RETRY_IN_OUTAGE, Limiter
-from soloq.features.limits.standby import Ask
-from soloq.features.limits.store import GRANTED, LONGEST_FALLBACK, TOO_COSTLY, TaskTerms, permit_for
+from soloq.features.limits.local_queue import Acquisition
+from soloq.features.limits.store import LONGEST_FALLBACK, WaiterParams, permit_for
 from soloq.features.limits.values import ALL_VALUES
 from soloq.model import validation
 from soloq.model.task import Task
 from soloq.store.attempt_outcome import AttemptOutcome
+from soloq.store.constants import GRANTED, TOO_COSTLY
 from soloq.store.messages import deadline_of
 from soloq.store.operations.enqueue import milliseconds
 from soloq.worker.execution.attempt import Attempt
@@ -32,11 +35,11 @@ _ASK_AGAIN_AFTER = 60, LONGEST_FALLBACK
 
 
 class Gate:
-    """The middleware of one task type. `on_wait` hears of each task that joins a line.
+    """The middleware of one task type. It calls `on_wait` for each task that joins a line.
 
-    A task acquires its limits one after another, in an order that all tasks share. If one turns it back, it
-    lends what the earlier ones granted to other tasks, and keeps its turn there. A task that once came back
-    to find its room taken no longer lends it, so it cannot be sent between full limits for ever.
+    A task acquires its limits one after another, in an order that all tasks share. If one refuses it, it
+    releases its earlier permits, but keeps its place. If it then comes back and finds no room, it keeps that
+    room the next time, so that it cannot be sent back and forth between two full limits for ever.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class Gate:
         self._worker_id = worker_id
         self._on_wait = on_wait
         self._constant = applied.values_and_costs(Task("any")) if applied.is_constant else None
+        self._loop = asyncio.get_running_loop()
         for limiter in limiters:
             limiter.is_one_of_several |= len(limiters) > 1
 
@@ -67,8 +71,8 @@ class Gate:
                 for limiter, ask in zip(limiters, asks, strict=True):
                     await limiter.ask(ask)
                     if ask.place != GRANTED:
-                        refusal = self._turn_back(attempt, asks, index := asks.index(ask))
-                        # Or the task could first ask again from another worker, and then block its own lane.
+                        refusal = self._refuse(attempt, asks, index := asks.index(ask))
+                        # Until Redis knows, the task could ask from another worker and block its own lane.
                         for earlier in limiters[:index]:
                             await earlier.given_back()
                         raise refusal
@@ -78,6 +82,7 @@ class Gate:
                 else:
                     for limiter, ask in zip(limiters, asks, strict=True):
                         limiter.give_back(ask)
+            COST_REPORTER.set(partial(self._loop.call_soon_threadsafe, self._report_cost, asks))
             try:
                 return await call_next(task)
             except Exception as error:
@@ -91,26 +96,26 @@ class Gate:
                 elif ask.place == GRANTED:
                     limiter.release(ask, monotonic() - cast(float, began))
 
-    def _asks(self, attempt: Attempt, values_and_costs: Sequence[tuple[Value, int]]) -> list[Ask]:
+    def _asks(self, attempt: Attempt, values_and_costs: Sequence[tuple[Value, int]]) -> list[Acquisition]:
         fair_key, priority = (attempt.fair_key, attempt.priority) if attempt.message.headers else (None, 0)
         asks = []
         for index, (value, cost) in enumerate(values_and_costs, 1):
-            terms = None
+            params = None
             if fair_key or priority or cost != 1 or index < len(values_and_costs):
                 further = zip(self._applied.limits[index:], values_and_costs[index:], strict=True)
                 lane = _lane(fair_key, [f"{limit.name}}}{each.digest}" for limit, (each, _) in further])
-                terms = TaskTerms(lane, max(-100, min(priority, 100)), cost)
+                params = WaiterParams(lane, max(-100, min(priority, 100)), cost)
             permit = permit_for(value.digest, attempt.claim.queue, attempt.id, self._worker_id, attempt.token)
-            asks.append(Ask(permit, value, terms))
+            asks.append(Acquisition(permit, value, params))
         return asks
 
-    def _turn_back(self, attempt: Attempt, asks: Sequence[Ask], index: int) -> Exception:
+    def _refuse(self, attempt: Attempt, asks: Sequence[Acquisition], index: int) -> Exception:
         refused, name = asks[index], self._applied.limits[index].name
         waits = refused.place is not None and refused.place > 0
         for limiter, ask in zip(self._limiters[:index], asks, strict=False):
             limiter.give_back(ask, stands_aside=waits, keeps_room=ask.was_overtaken and not refused.is_paused)
         for limiter, ask in zip(self._limiters[index + 1 :], asks[index + 1 :], strict=True):
-            limiter.decline(ask)
+            limiter.cancel_reservation(ask)
         if refused.place is None:
             return Snooze(RETRY_IN_OUTAGE)
         if refused.place == TOO_COSTLY:
@@ -123,7 +128,12 @@ class Gate:
             AttemptOutcome("limited", delay=milliseconds(_fallback_delay(attempt, refused.place)))
         )
 
-    def _pause(self, snooze: Snooze, asks: Sequence[Ask]) -> None:
+    def _report_cost(self, asks: Sequence[Acquisition], name: str, cost: int) -> None:
+        for limit, limiter, ask in zip(self._applied.limits, self._limiters, asks, strict=True):
+            if limit.name == name:
+                limiter.report_cost(ask, cost)
+
+    def _pause(self, snooze: Snooze, asks: Sequence[Acquisition]) -> None:
         names = [limit.name for limit in self._applied.limits]
         chosen = getattr(snooze.pause_limit, "name", snooze.pause_limit)
         if chosen is not True and chosen not in names:

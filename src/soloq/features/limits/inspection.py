@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import zip_longest
 from math import inf
 from typing import Any, NamedTuple
 
 import msgspec
 
-from soloq.features.limits.values import ALL_VALUES, LimitInfo, LimitValueInfo
+from soloq.features.limits.values import ALL_VALUES, LimitInfo, LimitValueInfo, LimitWaiter
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.enqueue import milliseconds
 from soloq.store.operations.reading import now, read_each, text
@@ -91,8 +92,20 @@ def _scan(store: Store, command: str, key: str) -> Operation[dict[str, bytes]]:
     return found
 
 
-def usage(store: Store, limit: Declaration, moment: float) -> Operation[LimitInfo]:
-    """It reads every value that is in use, paused or overridden, in short calls."""
+def _read_values(
+    store: Store, limit: Declaration, digests: Sequence[str], waiters: int = 0
+) -> Operation[Any]:
+    """A row of lua/usage.lua for each."""
+    request = {"concurrent": limit.concurrent, "rate": limit.rate, "per": milliseconds(limit.per)}
+    base, rows = limit_base(store, limit.name), []
+    for start in range(0, len(digests), _VALUES_AT_ONCE):
+        batch = digests[start : start + _VALUES_AT_ONCE]
+        rows += yield from store.call(_USAGE, base, request | {"digests": batch, "waiters": waiters})
+    return rows
+
+
+def usage(store: Store, limit: Declaration, moment: float, only: str | None = None) -> Operation[LimitInfo]:
+    """It reads every value that is in use, paused or overridden, in short calls, or `only` one digest."""
     base = limit_base(store, limit.name)
     overrides = yield from _scan(store, "HSCAN", base + "overrides")
     ends = yield from _scan(store, "ZSCAN", base + "pauses")
@@ -100,29 +113,20 @@ def usage(store: Store, limit: Declaration, moment: float) -> Operation[LimitInf
     overridden = {field.partition(":")[2] for field in overrides if not field.startswith("label:")}
     digests = [""]
     if limit.by:
-        in_use = yield from _scan(store, "ZSCAN", base + "values")
-        digests = list((in_use.keys() | overridden | pauses.keys()) - {ALL_VALUES})
+        in_use = {only} if only else (yield from _scan(store, "ZSCAN", base + "values")).keys()
+        digests = list((in_use if only else in_use | overridden | pauses.keys()) - {ALL_VALUES})
 
     def changes(digest: str) -> tuple[bool, datetime | None, bool]:
         end = pauses.get(digest, inf)
-        return (
-            digest in pauses,
-            None if end == inf else datetime.fromtimestamp(end, UTC),
-            digest in overridden,
-        )
+        until = None if end == inf else datetime.fromtimestamp(end, UTC)
+        return digest in pauses, until, digest in overridden
 
     values = []
-    request: dict[str, Any] = {
-        "concurrent": limit.concurrent,
-        "rate": limit.rate,
-        "per": milliseconds(limit.per),
-    }
-    for start in range(0, len(digests), _VALUES_AT_ONCE):
-        batch = digests[start : start + _VALUES_AT_ONCE]
-        rows = yield from store.call(_USAGE, base, request | {"digests": batch})
-        for digest, (label, *numbers) in zip(batch, rows, strict=True):
-            fields: list[Any] = [*numbers, *changes(digest)]
-            values.append(LimitValueInfo(text(label) if label else digest, digest, *fields))
+    for digest, (label, *numbers, _) in zip(
+        digests, (yield from _read_values(store, limit, digests)), strict=True
+    ):
+        fields: list[Any] = [*numbers, *changes(digest)]
+        values.append(LimitValueInfo(text(label) if label else digest, digest, *fields))
     values.sort(key=lambda value: (-value.waiting, -value.running, -value.rate_used, value.label))
     paused, paused_until, is_overridden = changes(ALL_VALUES)
     return LimitInfo(
@@ -141,6 +145,32 @@ def usage(store: Store, limit: Declaration, moment: float) -> Operation[LimitInf
         overridden=is_overridden,
         values=values if limit.by else [],
     )
+
+
+def waiters(
+    store: Store, limit: Declaration, digests: Sequence[str], most: int
+) -> Operation[list[LimitWaiter]]:
+    """The first in line for these values."""
+    rows = yield from _read_values(store, limit, digests, most)
+    lines = [
+        [LimitWaiter(limit.name, text(row[0] or b""), *map(text, each)) for each in row[-1]] for row in rows
+    ]
+    return [waiter for rank in zip_longest(*lines) for waiter in rank if waiter][:most]
+
+
+def waiting_among(store: Store, tasks: Sequence[tuple[str, str]]) -> Operation[list[LimitWaiter]]:
+    """The limits that these tasks, as (queue, id), are in line for."""
+    names, fields = list((yield from declarations(store))), [f"{queue}\n{id}" for queue, id in tasks]
+    rows = yield from read_each(store, [("HMGET", limit_base(store, n) + "waiters", *fields) for n in names])
+    found = [
+        (name, text(place).partition("\n")[0], task)
+        for name, row in zip(names, rows, strict=True)
+        for task, place in zip(tasks, row or (), strict=False)
+        if place and not place.endswith(b"aside")
+    ]
+    reads = [("HGET", f"{limit_base(store, name)}value:{digest}", "label") for name, digest, _ in found]
+    labels = yield from read_each(store, reads)
+    return [LimitWaiter(f[0], text(label or b""), *f[2]) for f, label in zip(found, labels, strict=True)]
 
 
 def is_in_use(store: Store, name: str, digest: str) -> Operation[bool]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from types import EllipsisType
 
 from soloq.errors import LimitNotFoundError, UsageError
@@ -13,6 +14,7 @@ from soloq.features.limits.values import (
     HIGHEST_RATE,
     LimitInfo,
     LimitValueInfo,
+    LimitWaiter,
     digest_and_label,
     parse_label,
 )
@@ -48,10 +50,34 @@ class LimitMethods(Scoped):
         return found
 
     @operation
-    def limit(self, name: str) -> Operation[LimitInfo]:
-        """Read one limit. Raises LimitNotFoundError if no worker has declared it."""
+    def limit(self, name: str, value: object = ...) -> Operation[LimitInfo]:
+        """Read one limit. Raises LimitNotFoundError if no worker has declared it.
+
+        With `value`, its `values` and its counts are of that value alone, whether or not it is in use.
+        """
         limit = yield from self._declared(name)
-        return (yield from inspection.usage(self.store, limit, (yield from now(self.store))))
+        stored = yield from _stored(self.store, limit, value)
+        only = None if value is ... else stored.digest
+        info = yield from inspection.usage(self.store, limit, (yield from now(self.store)), only)
+        return replace(info, values=[replace(info.values[0], label=stored.label)]) if stored.label else info
+
+    @operation
+    def limit_waiters(
+        self, name: str, value: object = ..., *, size: int = 30
+    ) -> Operation[list[LimitWaiter]]:
+        """The first tasks in a limit's line, at most 100. A deleted one stays until the line reaches it.
+
+        Args:
+            name: The limit's name.
+            value: Only those of this value, as for `set_limit`. By default, of the values with the most.
+            size: How many to return.
+        """
+        size, info = (
+            validation.count("size", size, least=1, most=100),
+            (yield from self.limit.operation(name, value)),
+        )
+        digests = [each.digest for each in info.values[:size] if each.waiting] if info.by else [""]
+        return (yield from inspection.waiters(self.store, (yield from self._declared(name)), digests, size))
 
     @operation
     def set_limit(
@@ -125,7 +151,7 @@ class LimitMethods(Scoped):
 
 
 def _stored(store: Store, limit: Declaration, value: object) -> Operation[StoredValue]:
-    if isinstance(value, EllipsisType):
+    if isinstance(value, EllipsisType) or value == StoredValue(ALL_VALUES):
         return StoredValue(ALL_VALUES)
     if not limit.by:
         raise UsageError(f"limit {limit.name!r} has no by=, so it has no values: leave the value out")

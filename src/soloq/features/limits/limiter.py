@@ -8,10 +8,10 @@ from typing import TypeVar
 from soloq.errors import StoreError
 from soloq.features.limits import store as limits
 from soloq.features.limits.declaration import Limit
-from soloq.features.limits.standby import Ask, Standby
-from soloq.features.limits.store import GRANTED, STAYS, STAYS_INVITED, GiveBack, PermitReply, PermitRequest
+from soloq.features.limits.local_queue import Acquisition, LocalQueue
+from soloq.features.limits.store import PermitReply, PermitRequest, UnusedPermit
 from soloq.features.limits.values import parse_label
-from soloq.store.constants import MAX_BATCH
+from soloq.store.constants import GRANTED, MAX_BATCH, WAIT_LOCALLY, WAIT_LOCALLY_RESERVED
 from soloq.worker.background import Background
 from soloq.worker.service import ServiceContext
 
@@ -30,9 +30,9 @@ class Limiter:
         self._health = context.health
         self._background = Background(context.on_crash)
         self._loop = asyncio.get_running_loop()
-        self._standby = Standby(limit.concurrent or 0, self._request_soon)
-        self._new_asks: list[Ask] = []
-        self._selected: list[Ask] = []
+        self._local = LocalQueue(limit.concurrent or 0, self._request_soon)
+        self._new_asks: list[Acquisition] = []
+        self._selected: list[Acquisition] = []
         self._released: dict[str, int] = {}
         self._unsent = PermitRequest.to(limit)
         self._unsent.checks = False
@@ -46,7 +46,7 @@ class Limiter:
         self._polls = True
         self._is_unreachable = False
         self.is_one_of_several = False
-        """Whether a task has other limits too. On standby it would keep their permits idle."""
+        """Whether a task has other limits too. Waiting in the worker, it would keep their permits idle."""
         self._last_label = ""
 
     @property
@@ -54,7 +54,7 @@ class Limiter:
         """Whether the last value was a string, which tells what an operator's 42 means. None before any."""
         return isinstance(parse_label(self._last_label), str) if self._last_label else None
 
-    def ask(self, ask: Ask) -> asyncio.Future[None]:
+    def ask(self, ask: Acquisition) -> asyncio.Future[None]:
         """Ask for a permit. The future is done once `ask.place` has the answer."""
         self._asked = ask.number = self._asked + 1
         ask.answered = self._loop.create_future()
@@ -64,38 +64,45 @@ class Limiter:
             self.check_soon()
             return ask.answered
         if self._limit.concurrent and not self.is_one_of_several:
-            ask.may_stay = self._standby.may_stay(ask)
+            ask.local_wait = self._local.local_wait(ask)
         self._new_asks.append(ask)
         self._request_soon()
         return ask.answered
 
-    def is_current(self, ask: Ask) -> bool:
+    def is_current(self, ask: Acquisition) -> bool:
         """Whether Redis knew of all this worker's pauses when it made the grant."""
         return ask.pauses_sent == self._pauses
 
-    def release(self, ask: Ask, run_time: float) -> None:
+    def release(self, ask: Acquisition, run_time: float) -> None:
         """Release the permit of an attempt that has ended."""
         if self._limit.concurrent:
-            self._standby.note_run_time(run_time)
+            self._local.note_run_time(run_time)
             self._release_permit(ask)
 
-    def _release_permit(self, ask: Ask) -> None:
+    def _release_permit(self, ask: Acquisition) -> None:
         digest = ask.value.digest
         self._unsent.release.append(ask.permit)
         self._released[digest] = self._released.get(digest, 0) + 1
         self._request_soon()
 
-    def give_back(self, ask: Ask, *, stands_aside: bool = False, keeps_room: bool = False) -> None:
-        """Return an unused permit. `stands_aside` means that its task now waits for another limit."""
-        lane = ask.terms.lane if stands_aside and ask.terms else None
+    def give_back(self, ask: Acquisition, *, stands_aside: bool = False, keeps_room: bool = False) -> None:
+        """Return an unused permit. `stands_aside` means that its task now waits for a later limit."""
+        lane = ask.params.lane if stands_aside and ask.params else None
         start = "{}:{}".format(*ask.start)
-        self._unsent.give_back.append(GiveBack(ask.permit, start, ask.cost, lane, keeps_room))
+        self._unsent.give_back.append(UnusedPermit(ask.permit, start, ask.cost, lane, keeps_room))
         ask.place = None
         self._release_permit(ask)
 
-    def decline(self, ask: Ask) -> None:
-        """Cancel any invitation to a task that an earlier limit has refused."""
-        self._unsent.decline.append(ask.permit)
+    def report_cost(self, ask: Acquisition, cost: int) -> None:
+        """Charge a granted attempt this much, in place of what it has been charged so far."""
+        if cost != ask.cost:
+            self._unsent.costs.append((ask.value.digest, "{}:{}".format(*ask.start), ask.cost, cost))
+            ask.reported_cost = cost
+            self._request_soon()
+
+    def cancel_reservation(self, ask: Acquisition) -> None:
+        """Cancel any reservation of a task that an earlier limit has refused."""
+        self._unsent.cancel.append(ask.permit)
         self._request_soon()
 
     def given_back(self) -> asyncio.Future[None]:
@@ -145,7 +152,7 @@ class Limiter:
         # A permit that is not released comes back by itself, so an outage need not hold up the exit.
         await asyncio.wait([self._background.spawn(self._finish())], timeout=RETRY_IN_OUTAGE)
         await self._background.cancel()
-        self._standby.close()
+        self._local.close()
 
     def _request_soon(self) -> None:
         self._wanted = True
@@ -159,15 +166,8 @@ class Limiter:
                 request, asks = self._next_request()
                 served = [] if self._unsent.give_back else _take_batch(self._await_give_backs)
                 self._wanted |= bool(self._await_give_backs)
-                if (
-                    asks
-                    or request.checks
-                    or request.release
-                    or request.give_back
-                    or request.decline
-                    or request.gone
-                    or request.pauses
-                ):
+                returns = request.release or request.give_back or request.cancel or request.gone
+                if asks or returns or request.checks or request.pauses or request.costs:
                     await self._send(request, asks)
                 for future in served:
                     if not future.done():
@@ -175,37 +175,34 @@ class Limiter:
         finally:
             self._requesting = None
 
-    def _next_request(self) -> tuple[PermitRequest, list[Ask]]:
+    def _next_request(self) -> tuple[PermitRequest, list[Acquisition]]:
         unsent = self._unsent
         request = PermitRequest(
             unsent.concurrent, unsent.rate, unsent.per, checks=unsent.checks, pauses=unsent.pauses
         )
         unsent.checks, unsent.pauses = False, {}
-        request.release, request.gone, request.decline = map(
-            _take_batch, (unsent.release, unsent.gone, unsent.decline)
-        )
-        request.invites_ahead = (
-            bool(request.release) and self._standby.is_quick and not self.is_one_of_several
-        )
+        request.release, request.gone = _take_batch(unsent.release), _take_batch(unsent.gone)
+        request.cancel, request.costs = _take_batch(unsent.cancel), _take_batch(unsent.costs)
+        request.reserves_ahead = bool(request.release) and self._local.is_quick and not self.is_one_of_several
         if not unsent.release:
             request.give_back = _take_batch(unsent.give_back)
         # An attempt may ask again for the permit that it gave back, so the asks go last.
-        if unsent.release or unsent.gone or unsent.decline or unsent.give_back:
+        if unsent.release or unsent.gone or unsent.cancel or unsent.give_back or unsent.costs:
             request.checks |= not request.release
             self._wanted = True
             return request, []
-        self._selected += self._standby.select(self._new_asks, self._released)
+        self._selected += self._local.select(self._new_asks, self._released)
         self._new_asks, self._released = [], {}
         asks = [ask for ask in _take_batch(self._selected) if not ask.answered.done()]
         self._wanted = bool(self._selected)
-        request.acquire, request.may_stay = [ask.permit for ask in asks], [ask.may_stay for ask in asks]
-        request.tasks = {index: ask.terms for index, ask in enumerate(asks, 1) if ask.terms}
+        request.acquire, request.local_wait = [ask.permit for ask in asks], [ask.local_wait for ask in asks]
+        request.tasks = {index: ask.params for index, ask in enumerate(asks, 1) if ask.params}
         for value in {ask.value for ask in asks}:
             request.values[value.digest] = value[1:]
             self._last_label = value.label
         return request, asks
 
-    async def _send(self, request: PermitRequest, asks: list[Ask]) -> None:
+    async def _send(self, request: PermitRequest, asks: list[Acquisition]) -> None:
         pauses = self._pauses
         try:
             reply = await self._store.arun(limits.send(self._store, self._limit.name, request))
@@ -231,18 +228,18 @@ class Limiter:
         else:
             self.check_soon()
 
-    def _answer(self, asks: list[Ask], reply: PermitReply, pauses: int) -> None:
+    def _answer(self, asks: list[Acquisition], reply: PermitReply, pauses: int) -> None:
         for index in reply.overtaken:
             asks[index - 1].was_overtaken = True
         for index, (ask, place) in enumerate(zip(asks, reply.places, strict=True), 1):
             if place == GRANTED:
                 ask.start, ask.pauses_sent = (reply.time, index), pauses
-            elif place in (STAYS, STAYS_INVITED):
-                self._standby.keep(ask, place)
+            elif place in (WAIT_LOCALLY, WAIT_LOCALLY_RESERVED):
+                self._local.keep(ask, place)
                 continue
             else:
                 ask.is_paused = ask.value.digest in reply.paused
-                self._standby.note_line(ask.value.digest)
+                self._local.note_line(ask.value.digest)
             if not ask.answered.done():
                 ask.place = place
                 ask.answered.set_result(None)

@@ -24,9 +24,9 @@ def _use(row: LimitInfo | LimitValueInfo, used: int, allowed: int | None, period
     return f"{used:,} of {allowed:,}{period}"
 
 
-def limit_status(row: LimitInfo | LimitValueInfo) -> list[str]:
-    """What operators and handlers have done to it, and for a limit, to its values."""
-    said = []
+def limit_status(row: LimitInfo | LimitValueInfo, limit: LimitInfo) -> list[str]:
+    """What operators and handlers have done to a limit and its values, or to one value of `limit`."""
+    said = ["limit paused"] if limit.paused and row is not limit else []
     if row.paused:
         said.append(f"paused, resumes {display.relative(row.paused_until)}" if row.paused_until else "paused")
     if row.overridden:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from enum import IntEnum
 from itertools import islice
 from typing import NamedTuple
 
@@ -24,20 +23,8 @@ _WAKE = Script("limits/wake")
 LONGEST_FALLBACK = 3600
 """A waiter asks again within this many seconds. It keeps its place, and its line does not expire."""
 
-# Codes that a reply has instead of a position in line.
-GRANTED, STAYS, STAYS_INVITED, TOO_COSTLY = 0, -1, -2, -3
 
-
-class MayStay(IntEnum):
-    """Whether a task that lacks only a free permit may stay in its worker, and not join the line."""
-
-    NO = 0
-    IF_INVITED = 1
-    YES = 2
-    """Also if nobody is in line."""
-
-
-class TaskTerms(msgspec.Struct, gc=False):
+class WaiterParams(msgspec.Struct, gc=False):
     """Where a task goes in the line, and how much of the rate it uses. See lua/lines.lua."""
 
     lane: str = ""
@@ -45,14 +32,14 @@ class TaskTerms(msgspec.Struct, gc=False):
     cost: int = 1
 
 
-class GiveBack(NamedTuple):
-    """A grant that its task cannot use yet. The task keeps its turn."""
+class UnusedPermit(NamedTuple):
+    """A permit that its task cannot use yet. The task keeps its turn."""
 
     permit: str
     start: str
     cost: int
     lane: str | None
-    """Its lane, if it now waits for a further limit. The lane takes no turns until the task is back."""
+    """Its lane, if it now waits for a later limit. The lane takes no turns until the task is back."""
     keeps_room: bool
 
 
@@ -63,19 +50,22 @@ class PermitRequest(msgspec.Struct, gc=False):
     rate: int | None
     per: int
     acquire: list[str] = field(default_factory=list)
-    tasks: dict[int, TaskTerms] = field(default_factory=dict)
-    may_stay: list[MayStay] = field(default_factory=list)
+    tasks: dict[int, WaiterParams] = field(default_factory=dict)
+    local_wait: list[int] = field(default_factory=list)
+    """For each of `acquire`, LOCAL_WAIT_NEVER or another of those constants."""
     values: dict[str, tuple[str, int | None, int | None]] = field(default_factory=dict)
     """By digest: the label, and the numbers that `by_value` gives."""
     release: list[str] = field(default_factory=list)
-    give_back: list[GiveBack] = field(default_factory=list)
-    decline: list[str] = field(default_factory=list)
+    give_back: list[UnusedPermit] = field(default_factory=list)
+    cancel: list[str] = field(default_factory=list)
     """The permits of tasks that now wait for an earlier limit."""
     gone: list[str] = field(default_factory=list)
-    """Invitations and waiters whose tasks no longer wait."""
+    """Reservations and waiters whose tasks no longer wait."""
+    costs: list[tuple[str, str, int, int]] = field(default_factory=list)
+    """What handlers have reported: the digest, the start, what it was charged, and what it really cost."""
     pauses: dict[str, int] = field(default_factory=dict)
     """Milliseconds, by digest."""
-    invites_ahead: bool = False
+    reserves_ahead: bool = False
     checks: bool = True
     """Whether to do what is due as well: serve values whose rate has room again, and check old permits."""
 
@@ -95,13 +85,13 @@ class PermitReply(NamedTuple):
     places: list[int]
     """For each permit that was asked for, its task's place in its lane, or GRANTED and so on."""
     permits_to_check: list[str]
-    """For `wake_and_check`: invitations to deliver, and permits and waiters whose tasks may be gone."""
+    """For `wake_and_check`: new reservations, and permits and waiters whose tasks may be gone."""
     again_in: float
     """Seconds until the limit needs a call with `checks`."""
     time: str
     """With a grant's index, it names that start."""
     overtaken: list[int]
-    """The grants whose tasks once lent their room here, and came back to find none."""
+    """The grants to tasks that once returned a permit here, and found no room when they came back."""
     paused: list[str]
     """The digests of the paused values, among those that the call touched."""
 
@@ -121,7 +111,7 @@ def send(store: Store, name: str, request: PermitRequest) -> Operation[PermitRep
 
 
 def wake_and_check(store: Store, permits_to_check: Sequence[str]) -> Operation[list[str]]:
-    """Wake the invited tasks, and look up the others. Returns the permits whose tasks are gone."""
+    """Wake the tasks with reservations, and look up the others. Returns the permits whose tasks are gone."""
     by_queue: dict[str, dict[str, tuple[object, ...]]] = {}
     for permit in permits_to_check:
         _, queue, attempt, id = permit.split("\n", 3)

@@ -68,6 +68,17 @@ class LimitInfo:
     """Those that are in use, paused or overridden, with the most waiters first. Empty without `by`."""
 
 
+@dataclass(frozen=True, slots=True)
+class LimitWaiter:
+    """A task that waits in a limit's line."""
+
+    limit: str
+    value: str
+    """The label of its value of `by=`. Empty if the limit has none."""
+    queue: str
+    task_id: str
+
+
 def digest_and_label(values: Sequence[object]) -> tuple[str, str]:
     """The name of these values in Redis's keys, and the text that people see. Equal values share both."""
     encode = partial(canonical.encode, by_class=False)

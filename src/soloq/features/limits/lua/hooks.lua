@@ -17,6 +17,10 @@ end
 -- A task that got no permit waits as a scheduled task. See lifecycle/waits.lua.
 local function wait(task, outcome)
   local hash, wait_again = TASK .. task.id, require('lifecycle/outcomes').wait_again
+  local record = task.name and require('unique/keys').record_of(task.name)
+  local earliest = record and record.holder == task.id and require('unique/follow_up').absorb(task.name, record)
+  -- It has taken newer arguments, which may need another value of the limit.
+  if earliest then return wait_again(task, math.max(now, earliest)) end
   -- Its turn came before this outcome arrived.
   if call('HDEL', hash, 'invited', 'unhandled_since') > 0 then return wait_again(task, now) end
   -- A task that asks again and is refused has still waited since the first time.
@@ -25,4 +29,12 @@ local function wait(task, outcome)
   wait_again(task, require('lifecycle/waits').start(task.id, 'limit', outcome.delay), 'scheduled')
 end
 
-return { needs_permit = needs_permit, wait = wait }
+-- A task's arguments have changed. If it waits for a limit, it asks again now or at `due`, and this returns true.
+local function ask_again(id, state, due)
+  if not require('lifecycle/waits').finish(id, state, 'limit') then return false end
+  local place, pending = require('lifecycle/place'), require('lifecycle/pending')
+  if due > now then place.at(id, due, 'scheduled') else pending.add_first(id) end
+  return true
+end
+
+return { needs_permit = needs_permit, wait = wait, ask_again = ask_again }

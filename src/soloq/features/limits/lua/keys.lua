@@ -1,7 +1,8 @@
 -- A limit's keys and its clock. docs/stored-format.md says what each key holds.
 --
--- A permit is "digest\nqueue\nattempt\nid", where the digest stands for a value of by=. An invitation is a permit
--- with no attempt: it keeps room for a task that is on its way. With '?' and a lane for its attempt, it names a waiter.
+-- A permit is "digest\nqueue\nattempt\nid", where the digest stands for a value of by=. With no attempt, it is a
+-- reservation: room that is kept for a task which has been woken and has not yet asked again. The set `invited` holds
+-- those. With '?' and a lane in place of the attempt, it names a waiter.
 
 -- Longer than any task waits before it asks again.
 local TTL = 3 * 3600 * 1000
@@ -23,7 +24,7 @@ local function split(permit)
   return string.match(permit, '^([^\n]*)\n([^\n]*)\n([^\n]*)\n(.*)$')
 end
 
-local function invitation(digest, queue, id)
+local function reservation(digest, queue, id)
   return digest .. '\n' .. queue .. '\n\n' .. id
 end
 
@@ -57,6 +58,7 @@ return {
   CHECKS = Q .. 'checks',
   TIMERS = Q .. 'timers',
   VALUES = Q .. 'values',
+  WAITERS = Q .. 'waiters',
   ASIDE = Q .. 'aside',
   PAUSES = Q .. 'pauses',
   OVERRIDES = Q .. 'overrides',
@@ -64,7 +66,7 @@ return {
   time = time_us / 1000,
   of = of,
   split = split,
-  invitation = invitation,
+  reservation = reservation,
   write = write,
   write_permits = write_permits,
   next_ticket = next_ticket,

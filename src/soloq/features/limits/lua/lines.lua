@@ -1,8 +1,8 @@
 -- The order of a value's waiters. Queues take turns, a queue's lanes take turns, and a lane is in order of
 -- priority and then of arrival. A lane has the tasks with one fair key that need the same further limits.
 --
--- The lane '' has the tasks with neither. It is the only one that soloq 0.1.0 knows, and that version takes a queue
--- out of `turns` once this lane is empty, so `lane_queues` remembers which queues have other lanes.
+-- The lane '' has the tasks with neither, and at its front those that have had their turn. While it is the only
+-- lane, no turns among lanes are kept, which makes the usual case quick.
 
 local keys = require('limits/keys')
 local values = require('limits/values')
@@ -26,28 +26,24 @@ end
 
 local function load(value)
   value.turns = keys.of('turns', value.digest)
-  if value.lane_waiters > 0 then
-    local queues = call('SMEMBERS', keys.of('lane_queues', value.digest))
-    for _, queue in ipairs(queues) do keys.write('ZADD', value.turns, 'NX', ticket(), queue) end
-    -- Its lanes have expired.
-    if #queues == 0 and value.aside == 0 then values.count(value, 'lane_waiters', -value.lane_waiters) end
-  end
   value.has_line = call('EXISTS', value.turns) == 1
+  -- Its lanes have expired.
+  if value.lane_waiters > 0 and not value.has_line and value.aside == 0 then
+    values.count(value, 'lane_waiters', -value.lane_waiters)
+  end
 end
 
 local function give_turns(value, queue, lane)
   value.has_line = true
   keys.write('ZADD', value.turns, 'NX', ticket(), queue)
-  if lane == '' then return end
-  keys.write('ZADD', lanes_key(value, queue), 'NX', ticket(), lane)
-  keys.write('SADD', keys.of('lane_queues', value.digest), queue)
+  if lane ~= '' then keys.write('ZADD', lanes_key(value, queue), 'NX', ticket(), lane) end
 end
 
 local function blocked_field(queue, lane)
   return 'blocked:' .. lane .. ':' .. queue
 end
 
--- A lane takes no turns while one of its tasks waits for a further limit, which the rest would only meet as well.
+-- A lane takes no turns while one of its tasks waits for a later limit, because its other tasks need that limit too.
 local function is_blocked(value, queue, lane)
   return value.aside > 0 and call('HEXISTS', value.hash, blocked_field(queue, lane)) == 1
 end
@@ -71,7 +67,7 @@ local function score_for(line, priority)
   return int_string((last[2] or band) + 1)
 end
 
--- Returns the task's place in its lane. A task that is there already keeps its place.
+-- Returns the task's position and its lane. A task that is there already keeps its place.
 -- One that has had its turn goes before all of its queue's lanes.
 local function join(value, queue, id, lane, priority, had_turn)
   if had_turn or (lane ~= '' and call('ZSCORE', line_key(value, queue, ''), id)) then lane = '' end
@@ -79,7 +75,7 @@ local function join(value, queue, id, lane, priority, had_turn)
   local score = had_turn and int_string(FRONT + keys.next_ticket()) or score_for(line, priority)
   if keys.write('ZADD', line, 'NX', score, id) == 1 and lane ~= '' then values.count(value, 'lane_waiters', 1) end
   if not is_blocked(value, queue, lane) then give_turns(value, queue, lane) end
-  return call('ZRANK', line, id) + 1
+  return call('ZRANK', line, id) + 1, lane
 end
 
 local function remove(value, queue, lane, id)
@@ -110,7 +106,6 @@ local function first(value)
       local lane, id, has_lanes = first_of(value, queue)
       if id then return queue, lane, id, has_lanes end
       call('ZREM', value.turns, queue)
-      call('SREM', keys.of('lane_queues', value.digest), queue)
       call('DEL', lanes_key(value, queue))
     end
     value.has_line = queue ~= nil
@@ -149,6 +144,23 @@ local function first_ids(value, queue, lane, count)
   return call('ZRANGE', line_key(value, queue, lane), 0, count - 1)
 end
 
+-- Up to `count` waiters as {queue, id}: the first of each lane that takes turns, then the second, and so on.
+local function list(value, count)
+  local lanes, found = {}, {}
+  for _, queue in ipairs(call('ZRANGE', keys.of('turns', value.digest), 0, count - 1)) do
+    append(lanes, { queue, first_ids(value, queue, '', count) })
+    for _, lane in ipairs(#lanes < count and call('ZRANGE', lanes_key(value, queue), 0, count - 1) or {}) do
+      if lane ~= '' then append(lanes, { queue, first_ids(value, queue, lane, count) }) end
+    end
+  end
+  for rank = 1, count do
+    for _, lane in ipairs(lanes) do
+      if lane[2][rank] and #found < count then append(found, { lane[1], lane[2][rank] }) end
+    end
+  end
+  return found
+end
+
 local function length(value)
   local total = value.lane_waiters
   for _, queue in ipairs(call('ZRANGE', keys.of('turns', value.digest), 0, -1)) do
@@ -170,5 +182,6 @@ return {
   pass_over = pass_over,
   stop_passing_over = stop_passing_over,
   first_ids = first_ids,
+  list = list,
   length = length,
 }

@@ -1,5 +1,5 @@
--- Reads how much of a limit some of its values use. request: {concurrent, rate, per, digests}.
--- Returns a row for each: see LimitValueInfo in snapshots.py.
+-- Reads how much of a limit some of its values use. request: {concurrent, rate, per, digests, waiters}.
+-- Returns a row for each: see LimitValueInfo in values.py. It ends with up to `waiters` of the value's waiters.
 
 local keys = require('limits/keys')
 local lines = require('limits/lines')
@@ -13,6 +13,7 @@ for _, digest in ipairs(request.digests) do
     value.label or call('HGET', keys.OVERRIDES, 'label:' .. digest),
     value.concurrent or false, value.rate or false,
     value.running, value.starts + value.extra_cost - expired, lines.length(value),
+    request.waiters > 0 and lines.list(value, request.waiters) or {},
   })
 end
 return rows

@@ -43,8 +43,8 @@ local function extra_of(entry)
   return string.match(entry, '%d+$') - 1
 end
 
-local function cost_of(value, invitation)
-  return value.has_costs and tonumber(call('HGET', value.hash, 'cost:' .. invitation)) or 1
+local function cost_of(value, reservation)
+  return value.has_costs and tonumber(call('HGET', value.hash, 'cost:' .. reservation)) or 1
 end
 
 local function load(digest)
@@ -54,7 +54,7 @@ local function load(digest)
     digest = digest, hash = hash, label = row[1], own_concurrent = tonumber(row[2]), own_rate = tonumber(row[3]),
     has_costs = row[4], extra_cost = tonumber(row[5]) or 0, lane_waiters = tonumber(row[6]) or 0,
     aside = tonumber(row[7]) or 0, starts = 0,
-    running = call('SCARD', keys.of('held', digest)), invited = call('SCARD', keys.of('invited', digest)),
+    running = call('SCARD', keys.of('held', digest)), reserved = call('SCARD', keys.of('invited', digest)),
   }
   choose_numbers(value)
   if value.rate then value.starts = call('ZCOUNT', keys.of('starts', digest), '(' .. window_start, '+inf') end
@@ -69,9 +69,9 @@ local function expired_costs(value)
   return entries, extra
 end
 
--- Drops the costs that have left the period, and adds up the invitations' costs.
+-- Drops the costs that have left the period, and adds up the reservations' costs.
 local function update_costs(value)
-  value.invited_cost = value.invited
+  value.reserved_cost = value.reserved
   if not value.has_costs then return end
   local entries, extra = expired_costs(value)
   if #entries > 0 then
@@ -79,12 +79,12 @@ local function update_costs(value)
     count(value, 'extra_cost', -extra)
   end
   value.has_expired_costs = #entries == MAX_BATCH
-  for _, invitation in ipairs(call('SMEMBERS', keys.of('invited', value.digest))) do
-    value.invited_cost = value.invited_cost + cost_of(value, invitation) - 1
+  for _, reservation in ipairs(call('SMEMBERS', keys.of('invited', value.digest))) do
+    value.reserved_cost = value.reserved_cost + cost_of(value, reservation) - 1
   end
 end
 
--- Stores what the worker's code says of the value, for calls that come with none of its tasks.
+-- Stores the value's label and its numbers from by_value=, for later calls that bring none of its tasks.
 local function declare(value, label, concurrent, rate)
   if label == value.label and concurrent == value.own_concurrent and rate == value.own_rate then return end
   set(value, 'label', label, 'concurrent', concurrent or '', 'rate', rate or '')
@@ -100,7 +100,7 @@ end
 -- A cost above a rate that an operator has lowered takes a whole period.
 local function rate_allows(value, cost)
   return not value.rate
-    or value.starts + value.extra_cost + value.invited_cost + math.min(cost, value.rate) <= value.rate
+    or value.starts + value.extra_cost + value.reserved_cost + math.min(cost, value.rate) <= value.rate
 end
 
 -- `kept` is how many permits are kept for other tasks.
@@ -110,17 +110,27 @@ local function has_room(value, cost, kept)
     and rate_allows(value, cost)
 end
 
+local function add_cost(value, start, started, cost)
+  if cost == 1 then return end
+  mark_has_costs(value)
+  local costs = keys.of('costs', value.digest)
+  if call('ZADD', costs, started, start .. ':' .. int_string(cost)) == 1 then count(value, 'extra_cost', cost - 1) end
+  call('PEXPIRE', costs, int_string(keys.TTL + request.per))
+end
+
+-- Returns whether the start had that cost.
+local function remove_cost(value, start, cost)
+  if call('ZREM', keys.of('costs', value.digest), start .. ':' .. int_string(cost)) == 0 then return false end
+  count(value, 'extra_cost', 1 - cost)
+  return true
+end
+
 local function add_start(value, start, cost)
   value.starts = value.starts + 1
   value.new_starts = value.new_starts or {}
   append(value.new_starts, time_text)
   append(value.new_starts, start)
-  if cost == 1 then return end
-  mark_has_costs(value)
-  local costs = keys.of('costs', value.digest)
-  call('ZADD', costs, time_text, start .. ':' .. int_string(cost))
-  call('PEXPIRE', costs, int_string(keys.TTL + request.per))
-  count(value, 'extra_cost', cost - 1)
+  add_cost(value, start, time_text, cost)
 end
 
 local function save_starts(value)
@@ -136,8 +146,17 @@ local function refund_start(value, start, cost)
   local starts = keys.of('starts', value.digest)
   if (tonumber(call('ZSCORE', starts, start)) or 0) > tonumber(window_start) then value.starts = value.starts - 1 end
   call('ZREM', starts, start)
-  if cost ~= 1 and call('ZREM', keys.of('costs', value.digest), start .. ':' .. int_string(cost)) == 1 then
-    count(value, 'extra_cost', 1 - cost)
+  if cost ~= 1 then remove_cost(value, start, cost) end
+end
+
+-- A handler has reported that the start which was charged `charged` really cost `cost`.
+local function correct_cost(value, start, charged, cost)
+  local started = call('ZSCORE', keys.of('starts', value.digest), start)
+  if (tonumber(started) or 0) <= tonumber(window_start) then
+    -- Its period is over, so only an overrun is left to charge.
+    if cost > charged then add_start(value, start .. '+' .. int_string(cost), cost - charged) end
+  elseif charged == 1 or remove_cost(value, start, charged) then
+    add_cost(value, start, started, cost)
   end
 end
 
@@ -166,5 +185,6 @@ return {
   add_start = add_start,
   save_starts = save_starts,
   refund_start = refund_start,
+  correct_cost = correct_cost,
   next_room = next_room,
 }

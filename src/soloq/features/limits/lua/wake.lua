@@ -1,5 +1,5 @@
--- The queue's side of permits.lua. request: rows of {id, action, worker, token}. The action is 'wake' for an
--- invitation, 'waits' for a waiter and 'runs' for a permit. Returns the rows whose task is gone.
+-- The queue's side of permits.lua. request: rows of {id, action, worker, token}. The action is 'wake' for a
+-- reservation, 'waits' for a waiter and 'runs' for a permit. Returns the rows whose task is gone.
 
 local lease = require('lifecycle/lease')
 local pending = require('lifecycle/pending')

@@ -1,7 +1,7 @@
-"""Keep tasks in the worker for a moment when their permits are about to be free.
+"""Let quick tasks wait in the worker for a moment, when a permit is about to be free.
 
-Joining the line costs a task a second claim, which for a quick task is most of its cost. But standby takes
-a slot, so it is used only while the limit's tasks end about as fast as they could be put in line.
+Joining the line in Redis costs a task a second claim, which makes quick tasks about three times slower. But a
+task that waits here takes a slot, so it may only while the limit's tasks end within about a round trip.
 """
 
 from __future__ import annotations
@@ -11,52 +11,57 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
 from soloq.features.limits.declaration import Value
-from soloq.features.limits.store import STAYS, MayStay, TaskTerms
+from soloq.features.limits.store import WaiterParams
+from soloq.store.constants import LOCAL_WAIT_IF_FIRST, LOCAL_WAIT_IF_RESERVED, LOCAL_WAIT_NEVER, WAIT_LOCALLY
 
 # Ticks, not a deadline, so that a pause of the whole process does not count.
 _TICK, _MOST_TICKS = 0.01, 5
 _QUICK_FOR_EACH_PERMIT = 0.00025
 
 
-class Ask:
+class Acquisition:
     """One attempt's request for one limit's permit."""
 
     answered: asyncio.Future[None]
     place: int | None = None
-    """From the reply. None before that, if Redis did not answer, and once a grant has been given up."""
+    """Its position in line, or GRANTED and so on. None before the reply, if none came, and once returned."""
     number = 0
     """Rises in the order of asking."""
-    may_stay = MayStay.NO
+    local_wait = LOCAL_WAIT_NEVER
     first_tick: int | None = None
     pauses_sent = 0
     """How many pauses the worker had sent by the time of the grant."""
     start: tuple[str, int] = ("", 0)
+    """The time of the call that granted it, and its index there. They name its start."""
+    reported_cost: int | None = None
     was_overtaken = False
     is_paused = False
 
-    def __init__(self, permit: str, value: Value, terms: TaskTerms | None) -> None:
+    def __init__(self, permit: str, value: Value, params: WaiterParams | None) -> None:
         self.permit = permit
         self.value = value
-        self.terms = terms
+        self.params = params
 
     @property
     def cost(self) -> int:
         """How much of the rate it uses."""
-        return self.terms.cost if self.terms else 1
+        if self.reported_cost is not None:
+            return self.reported_cost
+        return self.params.cost if self.params else 1
 
 
-class Standby:
-    """The asks that wait in this worker for one limit. `on_due` is called when some must be sent again."""
+class LocalQueue:
+    """The acquisitions that wait in this worker. `on_due` is called when some must be sent again."""
 
     def __init__(self, concurrent: int, on_due: Callable[[], None]) -> None:
         self._on_due = on_due
         self._quick = min(concurrent * _QUICK_FOR_EACH_PERMIT, _TICK)
         # Up for each quick attempt and down for each slow one. One slow batch must not tip it.
         self._quickness, self._most_quickness = 0, 16 + 4 * min(concurrent, 500)
-        self._asks: dict[str, list[Ask]] = {}
+        self._asks: dict[str, list[Acquisition]] = {}
         self._without_line: set[str] = set()
         self._moved: set[str] = set()
-        self._due: list[Ask] = []
+        self._due: list[Acquisition] = []
         self._ticks = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -65,11 +70,15 @@ class Standby:
         """Whether attempts have been seen to end quickly."""
         return self._quickness > 0
 
-    def may_stay(self, ask: Ask) -> MayStay:
-        """Only the line knows fair turns and priorities, so such tasks stay only once it has invited them."""
+    def local_wait(self, ask: Acquisition) -> int:
+        """Only the line knows fair turns and priorities, so such tasks need a reservation first."""
         if self._quickness < -self._most_quickness // 2:
-            return MayStay.NO
-        return MayStay.IF_INVITED if ask.terms and (ask.terms.lane or ask.terms.priority) else MayStay.YES
+            return LOCAL_WAIT_NEVER
+        return (
+            LOCAL_WAIT_IF_RESERVED
+            if ask.params and (ask.params.lane or ask.params.priority)
+            else LOCAL_WAIT_IF_FIRST
+        )
 
     def note_run_time(self, seconds: float) -> None:
         """Record how long an attempt held its permit."""
@@ -78,8 +87,8 @@ class Standby:
         else:
             self._quickness -= self._quickness > -self._most_quickness
 
-    def select(self, new: Sequence[Ask], released: Mapping[str, int]) -> list[Ask]:
-        """The asks to send now, in order. A new one that would only be told to stay is not sent."""
+    def select(self, new: Sequence[Acquisition], released: Mapping[str, int]) -> list[Acquisition]:
+        """Those to send now, in order. A new one that would only be told to wait here is not sent."""
         chosen, self._due = self._due, []
         for digest, count in released.items():
             if asks := self._asks.get(digest):
@@ -91,28 +100,28 @@ class Standby:
             digest = ask.value.digest
             if digest not in self._without_line or not self._asks.get(digest):
                 chosen.append(ask)
-            elif ask.may_stay is MayStay.YES:
+            elif ask.local_wait == LOCAL_WAIT_IF_FIRST:
                 ask.first_tick = self._ticks
                 self._asks[digest].append(ask)
             else:
                 chosen += *self._asks.pop(digest), ask
         return chosen
 
-    def keep(self, ask: Ask, answer: int) -> None:
-        """Keep an ask on standby, after Redis has told it to stay."""
+    def keep(self, ask: Acquisition, answer: int) -> None:
+        """Keep an acquisition that Redis has told to wait here."""
         digest = ask.value.digest
         asks = self._asks.setdefault(digest, [])
         asks.append(ask)
         if len(asks) > 1 and asks[-2].number > ask.number:
             asks.sort(key=attrgetter("number"))
-        (self._without_line.add if answer == STAYS else self._without_line.discard)(digest)
+        (self._without_line.add if answer == WAIT_LOCALLY else self._without_line.discard)(digest)
         if ask.first_tick is None:
             ask.first_tick = self._ticks
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
 
     def note_line(self, digest: str) -> None:
-        """A task has joined the value's line, so the asks on standby must join it too."""
+        """A task has joined the value's line, so those that wait here must join it too."""
         if digest in self._without_line:
             self._without_line.remove(digest)
             self._send_again(digest)
@@ -129,7 +138,7 @@ class Standby:
             elif self._ticks - (asks[0].first_tick or 0) >= _MOST_TICKS:
                 self._quickness = -self._most_quickness
                 for ask in asks:
-                    ask.may_stay = MayStay.NO
+                    ask.local_wait = LOCAL_WAIT_NEVER
                 self._send_again(digest)
             elif digest not in self._moved:
                 self._send_again(digest)
