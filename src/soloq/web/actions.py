@@ -135,8 +135,3 @@ def _question_page(request: DashboardRequest, question: Question) -> Response:
         answer_field=field,
         back=request.back(),
     )
-
-
-# Until the page of limits has moved to `serve`.
-def carry_out(request: DashboardRequest, act: Callable[[], Notice]) -> Response:
-    return _carry_out(request, lambda: Done(act().text), None)

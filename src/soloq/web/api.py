@@ -104,3 +104,5 @@ _READS: dict[str, Callable[[DashboardRequest], object]] = {
     "schedule": lambda request: request.inspector.schedule_history(request.need("id"), **_window(request)),
     "redis": lambda request: request.inspector.redis_info(),
 }
+
+PAGES = {"api/{soloq_read}": answer}

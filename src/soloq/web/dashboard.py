@@ -38,15 +38,9 @@ from soloq.web import (
 from soloq.web.request import STATIC, DashboardRequest, Formatter, Handler, Site
 
 # Each names its own PAGES, and its ACTIONS if it has any.
-_MODULES = (queues, tasks, task_pages, stream, runs, keys, limits, schedules, fleet)
-_PAGES: dict[str, Handler] = {
-    "limits": limits.overview,
-    "limit": limits.detail,
-    "api/{soloq_read}": api.answer,
-} | {path: page for module in _MODULES for path, page in getattr(module, "PAGES", {}).items()}
-_ACTIONS: dict[str, Handler] = {
-    "limit": getattr(limits, "on_limit", actions.not_posted),
-} | {name: act for module in _MODULES for name, act in getattr(module, "ACTIONS", {}).items()}
+_MODULES = (queues, tasks, task_pages, stream, runs, keys, limits, schedules, fleet, api)
+_PAGES: dict[str, Handler] = {path: page for module in _MODULES for path, page in module.PAGES.items()}
+_ACTIONS = {name: act for module in _MODULES for name, act in getattr(module, "ACTIONS", {}).items()}
 _LARGEST_FORM = 2**20
 _UNWATCHED_SAMPLING = 10
 
