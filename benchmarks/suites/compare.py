@@ -66,7 +66,7 @@ IDLE_P99 = row("idle-p99", "Idle enqueue-to-start, p99", "ms", go=100, python=1)
 
 
 def idle(lab: Lab) -> Readings:
-    lab.prepare(lab.scaled(200), concurrency=10)
+    lab.prepare(lab.scaled(300), concurrency=10)
     lab.work()
     waits = lab.waits()
     yield IDLE_P50, median(waits)

@@ -7,7 +7,7 @@ import pytest
 
 from soloq import ResultTimeoutError, StoreError, Task, TaskNotFoundError
 from soloq.client import handle as handle_module
-from soloq.client import lookout
+from soloq.client import result_poller
 from tests.support.servers import calls_of, wait_for
 from tests.support.workers import burst
 
@@ -97,7 +97,7 @@ def test_coroutines_share_one_poll_which_finds_an_end_that_was_not_announced(app
 
     handles = echoes(app, remote, 600)
     asyncio.run(main())
-    assert not lookout._lookouts
+    assert not result_poller._pollers
 
 
 @pytest.mark.usefixtures("quick_polls")
