@@ -82,7 +82,7 @@ class Gate:
                 else:
                     for limiter, ask in zip(limiters, asks, strict=True):
                         limiter.give_back(ask)
-            COST_REPORTER.set(partial(self._loop.call_soon_threadsafe, self._report_cost, asks))
+            COST_REPORTER.set(partial(self._report_cost, asks))
             try:
                 return await call_next(task)
             except Exception as error:
@@ -131,7 +131,7 @@ class Gate:
     def _report_cost(self, asks: Sequence[Acquisition], name: str, cost: int) -> None:
         for limit, limiter, ask in zip(self._applied.limits, self._limiters, asks, strict=True):
             if limit.name == name:
-                limiter.report_cost(ask, cost)
+                self._loop.call_soon_threadsafe(limiter.report_cost, ask, cost)
 
     def _pause(self, snooze: Snooze, asks: Sequence[Acquisition]) -> None:
         names = [limit.name for limit in self._applied.limits]
