@@ -193,7 +193,7 @@ def _delay_ms(replay: Replay, what: str, duration: Duration | datetime) -> int:
 def sleep(duration: Duration | datetime) -> Awaited[None]:
     """Wait for a duration, or until a time. The run holds no slot, and survives restarts."""
     replay = current_replay("flow.sleep")
-    return Wait(replay, "sleep", "", _delay_ms(replay, "flow.sleep's duration", duration), lambda _: None)
+    return Wait(replay, "sleep", "", delay_ms=_delay_ms(replay, "flow.sleep's duration", duration))
 
 
 @overload
@@ -215,7 +215,7 @@ def signal(name: str, *, timeout: Duration | datetime | None = None, type: Any =
     except UsageError as error:
         raise replay.fail(error) from None
     delay = None if timeout is None else _delay_ms(replay, "timeout", timeout)
-    return Wait(replay, "signal", name, delay, partial(read_signal, type))
+    return Wait(replay, "signal", name, delay_ms=delay, read=partial(read_signal, type))
 
 
 def emit(value: Any) -> None:

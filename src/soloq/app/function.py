@@ -13,6 +13,7 @@ from uuid import UUID
 from soloq.app.arguments import Arguments, Results, parameters_of
 from soloq.app.arguments.keys import without_fields
 from soloq.app.arguments.shape import read_shape
+from soloq.app.arguments.signature import Signature
 from soloq.app.context import CURRENT
 from soloq.app.direct_call import DirectCall
 from soloq.app.routes import is_async
@@ -20,7 +21,7 @@ from soloq.client.client import Client
 from soloq.client.handle import TaskHandle
 from soloq.client.prepare import REPLAY
 from soloq.errors import UsageError
-from soloq.features.workflows.step import Restart, Step
+from soloq.features.workflows.step import Step, new_restart, new_step
 from soloq.info import Outcome
 from soloq.model import celery_names, validation
 from soloq.model.options import Options, TaskOptions
@@ -121,10 +122,24 @@ class Definition:
     def step(self, task: Task) -> Step[Any]:
         """One of its tasks as a workflow's step."""
         passed = canonical = task.payload
-        if not self.arguments.keys.payload_is_key:
+        if not self._payload_is_canonical:
             spelt, canonical = self.key_forms(task.payload, None)
             passed = without_fields(spelt, read_shape(task.shape).defaults)
-        return Step(task, passed, self._read_stored, self._function, canonical=canonical, names=self.names)
+        return new_step(task, passed, self._reader, self._function, canonical, self.names)
+
+    @cached_property
+    def _payload_is_canonical(self) -> bool:
+        """Whether equal calls always have one payload, as with only text, integers and lists."""
+        signature = Signature(self.name, self._function, None)
+        return not signature.optional and not any(
+            each.respells or each.has_dicts or each.has_models or each.has_sets
+            for each in signature.codecs.values()
+        )
+
+    @cached_property
+    def _reader(self) -> Callable[[bytes], Any]:
+        """One for all steps."""
+        return self._read_stored
 
     def _read_stored(self, result: bytes) -> Any:
         return self.results.read_for_body(result or b"null")
@@ -189,7 +204,7 @@ class Enqueuer(Generic[P, R]):
 
         The run keeps its id, key, tags, deadline, stream and unread signals. Its undos are dropped.
         """
-        return Restart(self.task(*args, **kwargs), self.definition.names)
+        return new_restart(self.task(*args, **kwargs), self.definition.names)
 
     def arguments(self, task: Task) -> Mapping[str, Any]:
         """Decode a `Task` of this function into its arguments by name. Use it in aggregators and hooks."""

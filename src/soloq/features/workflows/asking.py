@@ -11,7 +11,7 @@ import msgspec
 from soloq.errors import UsageError
 from soloq.features.workflows import records
 from soloq.features.workflows.journal import Entry, Journal
-from soloq.features.workflows.matching import Matcher, describe, identity_of
+from soloq.features.workflows.matching import Matcher, describe
 from soloq.features.workflows.records import Asked, Done, Kind, Record, Status
 from soloq.features.workflows.step import Awaited, Step, Wait
 from soloq.store.constants import MAX_BATCH, MAX_BATCH_BYTES
@@ -86,9 +86,10 @@ class Asking:
         self.outgoing: list[Outgoing] = []
         self.events: list[bytes] = []
         self.starters_read: list[int] = []
-        self.unawaited: dict[int, str] = {}
+        self.unawaited: dict[int, tuple[str, int]] = {}
+        """By id, the name of each, and the id of the error that was handled when it was made."""
         self.dropped: list[tuple[str, int]] = []
-        """What was thrown away unawaited, each with the id of the error that was handled when it was made."""
+        """What was thrown away unawaited, with those ids."""
         self.started: dict[int, Step[Any]] = {}
         """By their ids, the steps of `flow.start` that the body has not awaited."""
         self.members: Sequence[Awaited[Any]] = ()
@@ -161,11 +162,11 @@ class Asking:
 
     def ask_step(self, step: Step[Any]) -> Entry:
         """The short form of `ask`, for a new step with no undo that is awaited alone."""
-        journal, payload = self.journal, step.task.payload
+        journal, payload = self.journal, step.payload
         number = len(journal.numbered)
         keeps = len(payload) <= _LONGEST_ARGUMENTS_KEPT and journal.size < self.max_payload // 8
         asked = Asked(
-            number, number, self.now_ms, "task", step.name, step.task.options.queue, [identity_of(step)],
+            number, number, self.now_ms, "task", step.name, step.options.queue, [step.identity],
             [payload] if keeps else None,
         )  # fmt: skip
         self.add(asked, (step,), False)
@@ -176,9 +177,7 @@ class Asking:
         journal, matcher, first = self.journal, self.matcher, steps[0]
         number, arguments, repeats = len(journal.numbered), None, None
         if first.entry is None:
-            arguments = [
-                p if len(p := step.task.payload) <= _LONGEST_ARGUMENTS_KEPT else b"" for step in steps
-            ]
+            arguments = [p if len(p := step.payload) <= _LONGEST_ARGUMENTS_KEPT else b"" for step in steps]
             self._kept_bytes += sum(map(len, arguments))
             if journal.size + self._kept_bytes > self.max_payload // 8:
                 arguments = None
@@ -186,7 +185,7 @@ class Asking:
             repeats = [step.entry.number for step in steps if step.entry]
             for earlier in repeats:
                 matcher.release(journal.numbered[earlier])
-        identities = list(map(identity_of, steps))
+        identities = [step.identity for step in steps]
         asked = Asked(
             number, group, self.now_ms, first.kind, first.name, queue, identities, arguments, 0,
             repeats, id(first) in self.started, sys.exception() is not self.outer_error,
@@ -207,7 +206,7 @@ class Asking:
             if isinstance(member, Step):
                 entry = member.entry
                 # A step that has begun stays in its queue, where its record is.
-                queue = entry.asked.queue if entry and entry.began else member.task.options.queue
+                queue = entry.asked.queue if entry and entry.began else member.options.queue
                 key = member.name, queue, entry is None
                 if batch and (key != alike or len(batch) == MAX_BATCH // 2 or size > MAX_BATCH_BYTES):
                     self._ask_steps(batch, alike[1], group, sends=sends)
@@ -215,7 +214,7 @@ class Asking:
                         yield PAUSE
                     batch, size = [], 0
                 batch.append(member)
-                size, alike = size + len(member.task.payload), key
+                size, alike = size + len(member.payload), key
                 continue
             if batch:
                 self._ask_steps(batch, alike[1], group, sends=sends)
@@ -229,9 +228,7 @@ class Asking:
     def plan_undo(self, step: Step[Any], undo: Step[Any], *, is_joined: bool) -> None:
         entry, step.undo = step.entry, None
         if entry is not None and entry.undo is None:
-            record = records.Undo(
-                len(self.journal.numbered), entry.number, undo.name, undo.task.options.queue
-            )
+            record = records.Undo(len(self.journal.numbered), entry.number, undo.name, undo.options.queue)
             self.add(record, (undo,), is_joined=is_joined)
 
     def drop(self, entries: Iterable[Entry], *, lost_race: bool = False) -> None:

@@ -129,7 +129,7 @@ class Await:
             ):
                 break
             try:
-                wait.value = wait.read(signal.value)
+                wait.taken = (wait.read(signal.value),)
             except PayloadError as error:
                 self._note_read(signal)
                 self._body.add(records.SetAside(wait.name, str(error)[:500]))
@@ -198,7 +198,7 @@ class Await:
 
     def _waiting_for(self, left: Sequence[Awaited[Any]]) -> Waiting:
         waits = [member for member in left if type(member) is Wait]
-        tasks = len({id(member) for member in left if type(member) is not Wait})
+        tasks = len(set(map(id, left))) - len(set(map(id, waits)))
         spare = len(self._journal.open) - (1 if self._race else tasks) if tasks else -1
         until = min(
             (each.entry.asked.until for each in waits if each.entry and each.entry.asked.until), default=0

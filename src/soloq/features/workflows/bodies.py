@@ -175,7 +175,7 @@ class Body:
                 replay.check_dropped(None if error is None or isinstance(error, Restarting) else error)
             if error is None or isinstance(error, Restarting):
                 if replay.unawaited:
-                    raise replay.misuse(never_awaited(repr(next(iter(replay.unawaited.values())))))
+                    raise replay.misuse(never_awaited(repr(next(iter(replay.unawaited.values()))[0])))
                 if started:
                     yield from replay.all(started)
         except _BODY_ERRORS as raised:

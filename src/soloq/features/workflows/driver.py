@@ -125,7 +125,7 @@ class _Wake:
             return await self._suspend(body, Waiting(), keeps=False, deadline=deadline)
         body.context.run(CURRENT.set, attempt)
         while body.resume():
-            await asyncio.sleep(0)
+            await _pause()
         if not body.is_over:
             return await self._suspend(body, body.replay.waiting)
         if body.error is None:
@@ -189,7 +189,7 @@ class _Wake:
         sender, batches = body.sender, list[Batch]()
         for batch in sender.batches():
             if batches:
-                await asyncio.sleep(0)
+                await _pause()
             batches.append(batch)
         if sender.error is not None:
             self._state.update = sender.update_for(sender.without_steps())
@@ -356,6 +356,12 @@ def _ask_for_undos(replay: Replay, undos: Sequence[Entry]) -> None:
         replay.add(record, is_joined=False)
 
 
+async def _pause() -> None:
+    """Between slices of long work. Another task needs several passes of the loop to be claimed and run."""
+    for _ in range(8):
+        await asyncio.sleep(0)
+
+
 async def _apply(journal: Journal, found: Sequence[Record]) -> None:
     work = 0
     for record in found:
@@ -363,7 +369,7 @@ async def _apply(journal: Journal, found: Sequence[Record]) -> None:
         work += len(record.identities) if type(record) is records.Asked else 1
         if work > 4 * SLICE:
             work = 0
-            await asyncio.sleep(0)
+            await _pause()
 
 
 def _body_of(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from hashlib import md5, sha1
 from typing import Any
 
 from soloq.errors import RunHeldError
@@ -17,21 +16,6 @@ _VARIES = (
     "If the code has not changed, the body is not deterministic: use flow.now and flow.uuid for what varies, "
     "and sort any set that you made before you loop over it"
 )
-
-
-def identity_of(step: Step[Any]) -> bytes:
-    """A digest of each form of its arguments. Two calls are the same step if any digest is the same."""
-    forms = step.forms
-    first = sha1(forms[0], usedforsecurity=False).digest()[:8]
-    return first + sha1(forms[1], usedforsecurity=False).digest()[:8] if len(forms) > 1 else first
-
-
-def _old_digests(step: Step[Any]) -> list[bytes]:
-    return [
-        md5(b"%b\0%b" % (name.encode(), form), usedforsecurity=False).digest()[:8]
-        for name in step.names
-        for form in step.forms
-    ]
 
 
 def describe(kind: Kind, name: str) -> str:
@@ -79,12 +63,12 @@ class Matcher:
         self._next = position
         if position == count:
             return None
-        identity, entry = b"" if step is None else identity_of(step), order[position]
+        identity, entry = b"" if step is None else step.identity, order[position]
         if entry.identity == identity and entry.asked.name in names and entry.asked.kind == kind:
             return self.take(entry)
         digests = [identity[:8], identity[8:] or identity]
-        if step is not None and self._journal.has_old_identities:
-            digests += _old_digests(step)
+        if step is not None:
+            digests += step.old_digests
         found = self._search([(kind, name, digest) for name in names for digest in digests])
         if found is None:
             return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from soloq.errors import PayloadError, RunHeldError, TaskFailedError, TaskLostError
 from soloq.features.streams import values as stream_values
@@ -181,7 +181,9 @@ class Replay(Asking):
         if self.started:
             self.started.pop(id(member), None)
         if entry.status == "ok":
-            return (member.value if hasattr(member, "value") else self._read(member, entry)), None
+            return (
+                member.taken[0] if type(member) is Wait and member.taken else self._read(member, entry)
+            ), None
         if entry.status == "timed_out":
             waited = (entry.asked.until - entry.asked.at) / 1000
             return None, TimeoutError(f"signal {member.name!r} did not come within {waited:g} s")
@@ -247,7 +249,7 @@ class Replay(Asking):
                 yield from self.stop_steps()
                 self.add(records.Interrupted([]))
             self._raise_stop(())
-        raise Restarting(restart.task)
+        raise Restarting(cast(Task, restart.task))
 
     def stop_steps(self) -> Awaiting:
         self.drop_all()

@@ -7,13 +7,17 @@ import inspect
 import sys
 from collections.abc import Callable, Generator, Sequence
 from functools import cache, singledispatch
+from hashlib import blake2b, md5, sha1
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
+
+import msgspec
 
 from soloq.client.prepare import REPLAY, check_size
 from soloq.errors import UsageError
 from soloq.model import validation
+from soloq.model.options import DEFAULTS, Options
 from soloq.model.secrets import masked
-from soloq.model.task import Task
+from soloq.model.task import Task, trusted_task
 from soloq.model.unique import Unique
 
 if TYPE_CHECKING:
@@ -43,20 +47,19 @@ def current_replay(what: str) -> Replay:
     return replay
 
 
-class Awaited(Generic[R]):
+class Awaited(msgspec.Struct, Generic[R], eq=False, gc=False):
     """Anything that `flow.all` and `flow.first` take. It does nothing until it is awaited."""
 
-    __slots__ = ("_handled", "entry", "is_shared", "kind", "name", "replay")
+    # The garbage collector does not track these, or a large fan-out would pause the whole worker.
+    replay: Replay
+    kind: Kind
+    name: str
+    entry: Entry | None = None
+    is_shared: bool = False
+    """Whether it can outlast the await that asked for it."""
 
-    def __init__(self, replay: Replay, kind: Kind, name: str) -> None:
-        self.replay = replay
-        self.kind = kind
-        self.name = name
-        self.entry: Entry | None = None
-        self.is_shared = False
-        """Whether it can outlast the await that asked for it."""
-        self._handled = id(sys.exception())
-        replay.unawaited[id(self)] = name or kind
+    def __post_init__(self) -> None:
+        self.replay.unawaited[id(self)] = self.name or self.kind, id(sys.exception())
 
     def __await__(self) -> Generator[Any, None, R]:
         return self.replay.one(self)
@@ -67,82 +70,55 @@ class Awaited(Generic[R]):
         )
 
     def __del__(self) -> None:
-        if hasattr(self, "replay") and self.replay.unawaited.pop(id(self), ""):
-            self.replay.dropped.append((repr(self), self._handled))
+        if self.entry is None and (made := self.replay.unawaited.pop(id(self), None)):
+            self.replay.dropped.append((repr(self), made[1]))
 
 
-class Wait(Awaited[R]):
+def _raw_result(stored: bytes) -> bytes | None:
+    return stored or None
+
+
+class Wait(Awaited[R], gc=False):
     """A sleep, or a wait for a signal."""
 
-    __slots__ = ("delay_ms", "read", "value")
-
-    value: Any
-    """That of the signal that it takes, once that is known."""
-
-    def __init__(
-        self, replay: Replay, kind: Kind, name: str, delay_ms: int | None, read: Callable[[bytes], Any]
-    ) -> None:
-        super().__init__(replay, kind, name)
-        self.delay_ms = delay_ms
-        self.read = read
+    delay_ms: int | None = None
+    read: Callable[[bytes], Any] = _raw_result
+    taken: tuple[Any] | None = None
+    """The value of the signal that it takes, once that is known."""
 
     def __repr__(self) -> str:
         return f"flow.signal({self.name!r})" if self.kind == "signal" else "flow.sleep(...)"
 
 
-class Step(Awaited[R]):
+class Step(Awaited[R], gc=False):
     """A task that a workflow has asked for. It starts when it is awaited, alone or through `flow`."""
 
-    __slots__ = ("forms", "function", "names", "read", "task", "undo")
+    payload: bytes = b""
+    options: Options = DEFAULTS
+    shape: str | None = None
+    source: Any = None
+    """The `origin` of its task, or a raw Task itself."""
+    read: Callable[[bytes], Any] = _raw_result
+    function: Callable[..., Any] | None = None
+    names: Sequence[str] = ()
+    identity: bytes = b""
+    """A digest of each form of its arguments. Two calls are the same step if any digest is the same."""
+    old_digests: Sequence[bytes] = ()
+    undo: Step[Any] | Callable[[Any], Step[Any]] | None = None
 
-    def __init__(
-        self,
-        task: Task,
-        arguments: bytes,
-        read: Callable[[bytes], Any],
-        function: Callable[..., Any] | None = None,
-        *,
-        canonical: bytes | None = None,
-        names: Sequence[str] = (),
-    ) -> None:
-        """`arguments` are those that were passed, and `canonical` is the form that equal calls share.
-
-        `read` makes a value of the stored result. `names` are the task's type and its aliases.
-        """
-        self.task = task
-        self.read = read
-        self.function = function
-        self.names = names or (task.type,)
-        self.forms = (arguments,) if canonical in (None, arguments) else (arguments, canonical)
-        self.undo: Step[Any] | Callable[[Any], Step[Any]] | None = None
-        replay = REPLAY.get() or current_replay(".run(...)")
-        Awaited.__init__(self, replay, "task", task.type)
-        replay.hold(len(task.payload))
-        options = task.options
-        if options.unique is not None or options.group or len(task.payload) > replay.max_payload:
-            self._check()
+    @property
+    def task(self) -> Task:
+        source = self.source
+        return (
+            source
+            if type(source) is Task
+            else trusted_task(self.name, self.payload, self.options, source, self.shape)
+        )
 
     def __del__(self) -> None:
-        if hasattr(self, "replay"):
-            self.replay.held_bytes -= len(self.task.payload)
+        self.replay.held_bytes -= len(self.payload)
+        if self.entry is None:
             Awaited.__del__(self)
-
-    def _check(self) -> None:
-        task, unique = self.task, self.task.options.unique
-        if len(task.payload) > self.replay.max_payload:
-            del self.replay.unawaited[id(self)]
-            check_size(task, self.replay.max_payload)
-        if task.options.group:
-            raise self.replay.misuse(
-                f"step {task.type!r} has group=, and a member of a group has no result to wait for. "
-                "Use .using(group=None), or a step that enqueues it."
-            )
-        period = unique.period if isinstance(unique, Unique) and unique.policy == "once_per" else 0
-        if task.options.retention < period and self.returns_value:
-            raise self.replay.misuse(
-                f"step {task.type!r} returns a value and runs once per {period:g} s, so a run that comes "
-                "later needs the stored result. Give the task a retention= at least that long."
-            )
 
     def with_undo(self, undo: Step[Any] | Callable[[R], Step[Any]]) -> Self:
         """Name the step that reverses this one. It runs if the run ends in any way but success.
@@ -151,7 +127,7 @@ class Step(Awaited[R]):
             undo: A step, which runs if any attempt of this step began. Or a function that takes this step's
                 result and returns a step, which runs only if this step succeeded.
         """
-        replay, options = self.replay, self.task.options
+        replay, options = self.replay, self.options
         if options.task_id or (options.unique and getattr(options.unique, "policy", "") != "serial"):
             raise replay.misuse(
                 f"step {self.name!r} cannot have an undo: it has unique= or task_id=, so other runs "
@@ -176,29 +152,85 @@ class Step(Awaited[R]):
         return self.function is not None and _returns_value(self.function)
 
     def __repr__(self) -> str:
-        return f"<step {self.task.type} {masked(self.task.payload)[:100].decode(errors='replace')}>"
+        return f"<step {self.name} {masked(self.payload)[:100].decode(errors='replace')}>"
 
 
-class Restart(Awaited[NoReturn]):
+class Restart(Awaited[NoReturn], gc=False):
     """What a workflow's `restart(...)` returns."""
 
-    __slots__ = ("task",)
-
-    def __init__(self, task: Task, names: Sequence[str]) -> None:
-        super().__init__(current_replay(".restart(...)"), "join", task.type)
-        self.task = task
-        if self.replay.type not in names:
-            raise self.replay.misuse(
-                f"a run of {self.replay.type!r} cannot restart as {task.type!r}. To hand over to another "
-                "workflow, write `await flow.start(other.run(...), detach=True)`."
-            )
-        check_size(task, self.replay.max_payload)
+    task: Task | None = None
 
     def __await__(self) -> Generator[Any, None, NoReturn]:
         return self.replay.restart(self)
 
     def __repr__(self) -> str:
         return f"{self.name}.restart(...)"
+
+
+def new_restart(task: Task, names: Sequence[str]) -> Restart:
+    replay = current_replay(".restart(...)")
+    if replay.type not in names:
+        raise replay.misuse(
+            f"a run of {replay.type!r} cannot restart as {task.type!r}. To hand over to another "
+            "workflow, write `await flow.start(other.run(...), detach=True)`."
+        )
+    check_size(task, replay.max_payload)
+    return Restart(replay, "join", task.type, task=task)
+
+
+def _digest(form: bytes) -> bytes:
+    # The first is quicker to set up, and the second for much data.
+    return (
+        blake2b(form, digest_size=8).digest()
+        if len(form) < 1000
+        else sha1(form, usedforsecurity=False).digest()[:8]
+    )
+
+
+def new_step(
+    task: Task,
+    passed: bytes,
+    read: Callable[[bytes], Any],
+    function: Callable[..., Any] | None = None,
+    canonical: bytes | None = None,
+    names: Sequence[str] = (),
+) -> Step[Any]:
+    """`passed` are the arguments that were passed, and `canonical` is the form that equal calls share.
+
+    `read` makes a value of the stored result. `names` are the task's type and its aliases.
+    """
+    replay: Replay = REPLAY.get() or current_replay(".run(...)")
+    payload, options, names = task.payload, task.options, names or (task.type,)
+    if options.unique is not None or options.group or len(payload) > replay.max_payload:
+        _check(replay, task, function)
+    identity = _digest(passed) if canonical in (None, passed) else _digest(passed) + _digest(canonical or b"")
+    step: Step[Any] = Step(
+        replay, "task", task.type, None, False, payload, options, task.shape, task.origin or task,
+        read, function, names, identity,
+    )  # fmt: skip
+    if replay.journal.has_old_identities:
+        texts = (
+            b"%b\0%b" % (name.encode(), form) for name in names for form in (passed, canonical or passed)
+        )
+        step.old_digests = tuple(md5(text, usedforsecurity=False).digest()[:8] for text in texts)
+    replay.hold(len(payload))
+    return step
+
+
+def _check(replay: Replay, task: Task, function: Callable[..., Any] | None) -> None:
+    unique = task.options.unique
+    check_size(task, replay.max_payload)
+    if task.options.group:
+        raise replay.misuse(
+            f"step {task.type!r} has group=, and a member of a group has no result to wait for. "
+            "Use .using(group=None), or a step that enqueues it."
+        )
+    period = unique.period if isinstance(unique, Unique) and unique.policy == "once_per" else 0
+    if task.options.retention < period and function is not None and _returns_value(function):
+        raise replay.misuse(
+            f"step {task.type!r} returns a value and runs once per {period:g} s, so a run that comes "
+            "later needs the stored result. Give the task a retention= at least that long."
+        )
 
 
 @cache
@@ -237,8 +269,4 @@ def _step_of_task(task: Task, /, *args: Any, **kwargs: Any) -> Step[Any]:
             "a Task has its arguments and options already: pass flow.run nothing else"
         )
     make = getattr(task.origin, "step", None)
-    return make(task) if make else Step(task, task.sorted_payload(), _raw_result)
-
-
-def _raw_result(stored: bytes) -> bytes | None:
-    return stored or None
+    return make(task) if make else new_step(task, task.sorted_payload(), _raw_result)
