@@ -9,7 +9,7 @@ from typing import Generic, Literal, TypeAlias, TypeVar
 
 from soloq.errors import SoloqError
 from soloq.features.groups.values import GroupInfo
-from soloq.features.limits.values import LimitInfo, LimitValueInfo
+from soloq.features.limits.values import LimitInfo, LimitValueInfo, LimitWaiter
 from soloq.features.schedules.values import ScheduleEntry, ScheduleEvent, SkipReason
 from soloq.info import TaskInfo, TaskState
 
@@ -30,6 +30,7 @@ __all__ = [
     "KeyKind",
     "LimitInfo",
     "LimitValueInfo",
+    "LimitWaiter",
     "Match",
     "OnProgress",
     "Overview",

@@ -83,6 +83,9 @@ local function replace(id, state, parked, record, new_task, msg)
     if due > tonumber(parked) then call('HSET', TASK .. id, 'parked', int_string(math.ceil(due))) end
   elseif state == 'retry' then
     require('unique/follow_up').shorten_back_off(id, record.period_ends)
+  elseif state == 'scheduled' and call('HEXISTS', TASK .. id, 'limited') == 1
+    and require('limits/hooks').ask_again(id, state, due) then
+    state = tasks.state_of(id)
   elseif due > now and state == 'scheduled' and due > require('lifecycle/place').due_of(id, state) then
     if math.ceil(due) % 1000 == 0 then call('ZREM', Q .. 'due', id) end
     require('lifecycle/place').set_due(id, state, due)
