@@ -21,7 +21,7 @@ def _begin(task):
     if len(_began) % 450 == 0:
         # The tasks behind it go back to their queue, even if this blocks the event loop.
         time.sleep(0.08)
-    if len(_began) % 100 or not (order := min(_ORDERS.iterdir(), default=None)):
+    if len(_began) % 25 or not (order := min(_ORDERS.iterdir(), default=None)):
         return
     store = app.client.store
     held = store.run(store.command("LRANGE", store.queue_key(_QUEUE, "active"), 0, -1))

@@ -1,5 +1,6 @@
 """Kill a worker while it holds tasks that it has claimed ahead."""
 
+import time
 from uuid import uuid4
 
 from soloq import Client, Inspector, Task
@@ -11,7 +12,7 @@ from tests.supervisor.command import WorkerCommand
 
 # A task with one retry can be hit by two of them, and the last is recovered by its lease.
 _KILLS = "1.process", "2.process", "3.supervisor"
-_BURST, _MOST_BURSTS = 1500, 10
+_BURST, _LONGEST = 600, 30
 
 
 @fault("kill a worker that has claimed ahead", "store", is_long=True)
@@ -20,7 +21,9 @@ def kill_while_ahead(store, strike):
     (kills := folder / queue).mkdir()
     for name in _KILLS:
         (kills / name).touch()
-    env = {"SOLOQ_URL": store.url, ledger.FOLDER: str(folder), "SOLOQ_CHAOS_QUEUE": queue}
+    # Over a slow link a worker does not claim ahead.
+    url = store.server.url if store.server else store.url
+    env = {"SOLOQ_URL": url, ledger.FOLDER: str(folder), "SOLOQ_CHAOS_QUEUE": queue}
     env["SOLOQ_CHAOS_KILLS"] = str(kills)
     options = "--processes=1", "--concurrency=1", f"--lease={min(strike.lease, 5)}"
     type, ids, workers = strike.chance.choice(["quick", "quick async"]), [], []
@@ -35,7 +38,7 @@ def kill_while_ahead(store, strike):
     with Client(store.url, redis_timeout=PATIENCE) as client:
         inspector = Inspector.on(client)
         try:
-            while any(kills.iterdir()) and len(ids) < _BURST * _MOST_BURSTS:
+            while any(kills.iterdir()) and time.time() < strike.began + _LONGEST:
                 ids += (new := [f"{queue}-{len(ids) + number}" for number in range(_BURST)])
                 # Last tries must never be claimed ahead. They also stop a worker from doing so for a while.
                 retries = strike.chance.choices([0, 1, 2], [3 * (len(ids) == _BURST), 9, 1], k=_BURST)
