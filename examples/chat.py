@@ -33,7 +33,7 @@ async def mock_model(history: list[str]) -> AsyncIterator[str]:
 async def answer(history: list[str]) -> str:
     reply = ""
     async for token in mock_model(history):
-        current().emit({"token": token})
+        current().emit(token)
         reply += token
     return reply
 
@@ -111,8 +111,8 @@ function follow(run) {
   source = new EventSource(`/chats/${(sessionStorage.run = run)}/events`);
   source.addEventListener("data", ({ data }) => {
     const value = JSON.parse(data);
+    if (typeof value === "string") return reply?.append(value);
     if ("user" in value) { line(`You: ${value.user}`); reply = line(""); stop = value.stop; }
-    if ("token" in value) reply?.append(value.token);
     if (value.over === "stop") { reply?.append("(interrupted)"); reply = null; }
   });
   source.addEventListener("retry", () => reply?.replaceChildren());

@@ -54,7 +54,7 @@ class OperatorThread(threading.Thread):
                     operator = operator or Operator(
                         app, workflow, ORDER_QUEUES, self._recorder, self._seed, chance
                     )
-                    operator.streams_may_expire = True
+                    operator.sees_every_ending = False
                     self._take_a_turn(operator)
                 time.sleep(0.05)
             self._problems = self._wind_down(operator)

@@ -40,9 +40,9 @@ def test_a_reply_streams_resumes_after_a_reconnect_and_can_be_interrupted(url, m
         with connected() as events:
             seen = [next(events) for _ in range(4)]
         with connected(seen[-1][0]) as events:
-            while "over" not in seen[-1][2]:
+            while seen[-1][2] != {"over": "reply"}:
                 seen.append(next(events))
-            reply = "".join(value.get("token", "") for _, _, value in seen)
+            reply = "".join(value for _, _, value in seen[1:-1])
             assert reply == f"You said 'Hi'. {'Let me think about that some more. ' * 6}The end. "
 
             chat.SECONDS_A_TOKEN = 60

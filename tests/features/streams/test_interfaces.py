@@ -13,6 +13,11 @@ from tests.web.visitor import Visitor
 TRICKY = "<b>\x1b[2J"
 
 
+def texts(page):
+    """Each row has a cursor and a kind first."""
+    return [row.text.split(None, 2)[2] for row in page.all("pre")]
+
+
 @pytest.fixture
 def talk(app):
     @app.task(name="talk", queue="chat", retry_delay=0)
@@ -58,7 +63,7 @@ def test_the_dashboard_shows_the_newest_events_as_text(app, talk, kit, redis):
     assert "None yet" in visitor.open("/task", queue="chat", id=id).follow("Stream").text
     assert not redis.hexists(f"asynq:{{chat}}:t:{id}", "stream")
     kit.run_for(1, raises=False)
-    shown = [each.text for each in visitor.open("/stream", queue="chat", id=id).all("pre")]
+    shown = texts(visitor.open("/stream", queue="chat", id=id))
     assert shown == [
         "succeeded",
         '{"n":1}',
@@ -75,7 +80,7 @@ def test_the_dashboard_shows_events_only_through_format_result(app, talk, kit, r
     kit.run_for(1, raises=False)
     visitor = Visitor(Dashboard(app, auth="none", format_result=lambda type, data: f"a {type}'s"))
     page = visitor.open("/stream", queue="chat", id=id)
-    assert ([each.text for each in page.all("pre")].count(shown), "Hello" in page.text) == (4, False)
+    assert (texts(page).count(shown), "Hello" in page.text) == (4, False)
 
 
 def test_a_secret_reaches_a_program_but_not_a_person(soloq, app, kit):  # noqa: F811

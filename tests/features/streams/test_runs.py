@@ -96,11 +96,11 @@ def test_a_relay_that_is_broken_off_and_repeated_delivers_each_event_once(app, k
     hand = Hand(store, "other")
     (attempt,) = hand.claim()
     write(hand, attempt, 0, 1, 2)
-    parcels, _ = store.run(store.call(streams._RELAY_OUT, store.queue_key("other"), ("default", 0, None)))
-    store.run(store.call(streams._RELAY_IN, store.queue_key("default"), "other", parcels))
+    parcels, _ = store.run(store.call(streams._RELAY, store.queue_key("other"), ("collect", "default", 0)))
+    store.run(store.call(streams._RELAY, store.queue_key("default"), ("deliver", "other"), parcels))
     write(hand, attempt, 2, 3)
     store.run(streams.relay(store, "other", "default"))
-    store.run(store.call(streams._RELAY_IN, store.queue_key("default"), "other", parcels))
+    store.run(store.call(streams._RELAY, store.queue_key("default"), ("deliver", "other"), parcels))
     assert seen(handle.stream(follow=False)) == [1, 2, 3]
     hand.settle(attempt)
 

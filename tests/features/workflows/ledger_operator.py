@@ -30,7 +30,8 @@ def path_of(task):
 
 
 class Operator:
-    streams_may_expire = False
+    sees_every_ending = True
+    """False under faults, where runs move between its looks, and streams can expire."""
 
     def __init__(self, app, workflow, queues, ledger, seed, chance):
         self.app, self.workflow, self.queues, self.ledger = app, workflow, queues, ledger
@@ -68,7 +69,7 @@ class Operator:
     def operate(self):
         order = self.chance.choice(self.orders[-5:])
         actions = {self.cancel: 3, self.signal: 4, self.run_again: 6, self.act_on_a_step: 4}
-        actions |= {self.act_on_many: 0.5, self.force: 1, self.rewind: 2}
+        actions |= {self.act_on_many: 0.5, self.force: 1, self.rewind: 2, self.delete: 0.5}
         try:
             self.chance.choices(list(actions), actions.values())[0](order)
         except StoreError:
@@ -102,12 +103,13 @@ class Operator:
         if tasks := [task for task in tasks if task.type != "clean up" and task.id != order.handle.id]:
             task, action = (
                 self.chance.choice(tasks),
-                self.chance.choice(["cancel", "archive", "delete", "run"]),
+                self.chance.choice(["cancel", "archive", "delete", "run", "reschedule"]),
             )
             # To run a failed step by hand, or to delete a child's journal, is to overrule its run.
             if task.state != "archived" or (action == "delete" and task.type != "order"):
                 self.note(f"{action} a step", task.type, path_of(task), task.state, task.id)
-                getattr(self.inspector, f"{action}_task")(task.queue, task.id)
+                options = {"delay": 1} if action == "reschedule" else {}
+                getattr(self.inspector, f"{action}_task")(task.queue, task.id, **options)
 
     def act_on_many(self, order):
         action, state = self.chance.choice(["cancel", "archive", "run"]), self.chance.choice(LIVE)
@@ -122,9 +124,31 @@ class Operator:
             self.ledger.forced(path[:1] if len(path) == 2 else path)
             self.app.client.handle(run.id, run.queue).cancel(force=True)
 
+    def delete(self, order):
+        force = self.chance.random() < 0.5
+        self.note("delete", order.number, force)
+        self.inspector.delete_task(order.handle.queue, order.handle.id, force=force)
+        if force:
+            self.ledger.forced((order.number,))
+        # Without force it must have ended, or have had no effect. The audit may not have seen that yet.
+        elif not order.ended and self.sees_every_ending:
+            self.ledger.run_vanished(order.number)
+        order.ended = "deleted"
+
     def run_again(self, order):
+        if order.ended == "completed" and self.chance.random() < 0.2:
+            path, handle = path_of(order.handle.info()), order.handle
+            self.inspector.run_task(handle.queue, handle.id, state=self.chance.choice(["completed", None]))
+            self.note("run afresh", order.number)
+            self.ledger.rewound((*path, 0, 0))
+            self.revived(order)
         if order.ended != "archived":
             return
+        if self.chance.random() < 0.2:
+            self.note("edit", order.number)
+            edited = self.workflow.task(self.seed, path_of(order.handle.info()), [-len(self.log)])
+            self.inspector.update_payload(order.handle.queue, order.handle.id, edited)
+            order.is_repeated = True
         self.note("run again", order.number)
         try:
             self.inspector.run_task(order.handle.queue, order.handle.id)
@@ -139,7 +163,7 @@ class Operator:
         self.revived(order)
 
     def rewind(self, order):
-        if not order.ended or self.tasks(LIVE, tag=f"order:{order.number}"):
+        if order.ended not in ("archived", "completed") or self.tasks(LIVE, tag=f"order:{order.number}"):
             return
         steps_events = [event for event in order.events if event.kind == "data" and "part" in event.value]
         paths = {event.task_id: tuple(event.value["path"]) for event in steps_events}
@@ -206,7 +230,7 @@ class Operator:
         try:
             order.events += order.handle.stream(after, follow=False)
         except CursorExpiredError:
-            if not self.streams_may_expire:
+            if self.sees_every_ending:
                 self.ledger.find("its stream has a gap", order.number)
             order.events, order.is_repeated = list(order.handle.stream(follow=False)), True
 
@@ -229,7 +253,7 @@ class Operator:
         if not stages or stages != [(n, stage) for n in range(len(lengths)) for stage in range(lengths[n])]:
             self.ledger.find("an event of the body was lost or repeated", order.number)
         whole = list(range(EVENTS_OF_A_STEP))
-        if any(parts[id] != whole for id in outcome.ids) and not self.streams_may_expire:
+        if any(parts[id] != whole for id in outcome.ids) and self.sees_every_ending:
             self.ledger.find("an event of a step was lost", order.number)
         if any(seen != whole[: len(seen)] for seen in parts.values()):
             self.ledger.find("an event of a step was repeated or out of order", order.number)

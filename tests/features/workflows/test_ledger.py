@@ -60,6 +60,9 @@ def test_they_hold_in_many_worlds_which_have_every_ending_and_action(play, lefto
         "force",
         "run again",
         "resume",
+        "run afresh",
+        "edit",
+        "delete",
         "rewind",
         "delete a step",
     )

@@ -13,8 +13,8 @@ from typing import Any
 from soloq.errors import CursorExpiredError, ResultTimeoutError, TaskNotFoundError, UsageError
 from soloq.features.streams import store as streams
 from soloq.features.streams.store import Page, Position
-from soloq.features.streams.values import StreamEvent, event_of
-from soloq.model import encoding, secrets, validation
+from soloq.features.streams.values import StreamEvent
+from soloq.model import encoding, validation
 from soloq.model.validation import Duration
 from soloq.store.connection.combiner import Wakeup
 from soloq.store.connection.operation import Operation
@@ -109,12 +109,9 @@ class Reader:
         return page
 
     def _events_of(self, page: Page) -> Iterator[StreamEvent[Any]]:
-        epoch, before = page.after
-        self._after = Position(epoch, before + len(page.entries))
+        self._after = Position(page.after.epoch, page.after.number + len(page.entries))
         self._is_over = page.status == "ended" or (page.status == "waiting" and not self._follows)
-        for number, entry in enumerate(page.entries, before + 1):
-            entry = secrets.masked(entry) if self._masks_secrets else entry
-            event = event_of(entry, f"{epoch}-{number}", page.id, self._decode)
+        for event in page.events(self._decode, masks_secrets=self._masks_secrets):
             yield event
             # More can follow, if the task was run again.
             if event.kind == "end":

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from soloq.store.connection.operation import Operation
+from soloq.features.streams.values import StreamEvent, event_of
+from soloq.model import secrets
+from soloq.store.connection.operation import Operation, T
 from soloq.store.script import Script
 from soloq.store.store import Store
 
 _WRITE = Script("streams/write")
 _READ = Script("streams/read", writes=False)
-_RELAY_OUT = Script("streams/relay_out")
-_RELAY_IN = Script("streams/relay_in")
+_RELAY = Script("streams/relay")
 
 
 class Batch(NamedTuple):
@@ -43,6 +44,12 @@ class Page(NamedTuple):
     """What comes just before the entries."""
     entries: list[bytes]
 
+    def events(self, decode: Callable[[bytes], T], *, masks_secrets: bool) -> Iterator[StreamEvent[T]]:
+        epoch, before = self.after
+        for number, entry in enumerate(self.entries, before + 1):
+            entry = secrets.masked(entry) if masks_secrets else entry
+            yield event_of(entry, f"{epoch}-{number}", self.id, decode)
+
 
 def write(
     store: Store, queue: str, worker: str, batches: Sequence[Batch]
@@ -58,11 +65,11 @@ def write(
 def relay(store: Store, queue: str, run_queue: str) -> Operation[None]:
     """Move the events that wait in `queue` to their runs in `run_queue`. Safe beside other callers."""
     base, run_base, onward = store.queue_key(queue), store.queue_key(run_queue), set[bytes]()
-    parcels, until = yield from store.call(_RELAY_OUT, base, (run_queue, 0, None))
+    parcels, until = yield from store.call(_RELAY, base, ("collect", run_queue, 0))
     while parcels:
-        delivered, queues = yield from store.call(_RELAY_IN, run_base, queue, parcels)
+        delivered, queues = yield from store.call(_RELAY, run_base, ("deliver", queue), parcels)
         onward.update(queues)
-        parcels, _ = yield from store.call(_RELAY_OUT, base, (run_queue, delivered, until))
+        parcels, _ = yield from store.call(_RELAY, base, ("collect", run_queue, delivered, until))
     for name in onward:
         yield from relay(store, run_queue, name.decode())
 

@@ -1,7 +1,7 @@
 -- A step's events go to the run that created it, and on to any run that created that one.
 --
 -- A script cannot reach another queue, so events for a run there wait in the list `relay:RUN_QUEUE`. Each item is a
--- parcel: the MessagePack of a rising number, the run's id and the entries. See relay_out.lua and relay_in.lua.
+-- parcel: the MessagePack of a rising number, the run's id and the entries. See relay.lua.
 
 local log = require('streams/log')
 
