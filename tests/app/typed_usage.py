@@ -42,3 +42,14 @@ async def pipeline(n: int) -> str:
 
 
 assert_type(pipeline.enqueue(1), TaskHandle[str])
+
+
+async def follow() -> None:
+    for event in plain.enqueue(1).stream(type=int):
+        if event.kind == "data":
+            assert_type(event.value, int)
+    async for each in waiting.enqueue(1).astream(type=list[str]):
+        if each.kind == "data":
+            assert_type(each.value, list[str])
+        elif each.kind == "retry":
+            assert_type(each.value, None)
