@@ -30,7 +30,7 @@ from soloq.contrib.django.project import BackendWithApp, app_for, backend_of, ma
 from soloq.contrib.django.results import Record, return_value_of, stored_result, task_result
 from soloq.contrib.django.routes import DjangoRoutes
 from soloq.contrib.django.running import Runner
-from soloq.features.workflows.step import Step, step_of
+from soloq.features.workflows.step import Step, new_step, step_of
 from soloq.info import Outcome
 from soloq.model.options import Options
 from soloq.model.task import Task
@@ -126,8 +126,8 @@ class Backend(BaseTaskBackend, BackendWithApp):
 def _as_a_step(task: DjangoTask, /, *args: Any, **kwargs: Any) -> Step[Any]:
     prepared = _prepared(task, args, kwargs)
     defaults = spelling_of(prepared.headers).defaults or ()
-    passed = without_fields(prepared.sorted_payload(), defaults)
-    return Step(prepared, passed, return_value_of, task.func)
+    spelt, canonical = signature_of(task).key_forms(prepared.payload, None)
+    return new_step(prepared, without_fields(spelt, defaults), return_value_of, task.func, canonical)
 
 
 @without_arguments.register(DjangoTask)
