@@ -15,6 +15,7 @@ from soloq.errors import StoreError
 from soloq.store.operations.heartbeat import Order
 from soloq.worker.background import Background, Health, wait_for_event
 from soloq.worker.builtin_services import BUILTIN_SERVICES, StreamService
+from soloq.worker.claiming.claim_order import ClaimOrder
 from soloq.worker.claiming.exchanger import Exchanger
 from soloq.worker.claiming.queues import Queues
 from soloq.worker.config import WorkerConfig
@@ -104,6 +105,7 @@ class Engine:
             on_archived=lambda attempt: self._hooks.archived(attempt),
             with_pending_since=bool(observers),
             limited_types=types_with_permits(app),
+            claim_order=ClaimOrder.of(app),
         )
         self._hooks: Hooks = Hooks(
             app,

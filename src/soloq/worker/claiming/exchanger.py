@@ -19,6 +19,7 @@ from soloq.store.operations.fail_fast import fail_fast
 from soloq.store.store import Store
 from soloq.worker.background import Background, Health
 from soloq.worker.claiming.ahead import Pace, Waiting
+from soloq.worker.claiming.claim_order import ClaimOrder
 from soloq.worker.claiming.memory_guard import MemoryGuard
 from soloq.worker.claiming.queues import Queue, Queues
 from soloq.worker.config import WorkerConfig, peak_memory
@@ -39,6 +40,9 @@ class ExchangeRequest:
     """
 
     ahead: Call | None = None
+    blocks = False
+    claimed_at = 0.0
+    """For `ClaimOrder`."""
 
     def __init__(self, queue: Queue, finished: list[Attempt], wanted: int, sender: Sender) -> None:
         self.queue = queue
@@ -70,6 +74,7 @@ class Exchanger:
         on_archived: Callable[[Attempt], None],
         with_pending_since: bool,
         limited_types: Sequence[str],
+        claim_order: ClaimOrder | None,
     ) -> None:
         self._store = store
         self._worker_id = config.id
@@ -85,6 +90,7 @@ class Exchanger:
         self._with_pending_since = with_pending_since
         self._lease = config.lease
         self._limited_types = limited_types
+        self._claim_order = claim_order
         self._concurrency = concurrency = config.concurrency
         self._free = concurrency
         """Room for claims. An attempt takes it until it is settled, so claiming ahead makes it negative."""
@@ -207,7 +213,7 @@ class Exchanger:
     async def claim_next(self, queue: Queue, wait: float, *, stands_by: bool) -> Exchanged | None:
         """Hold a slot for up to `wait` seconds, and start the first task that comes. None if Redis failed."""
         request = self._new_request(queue, [], 1)
-        request.stands_by = stands_by
+        request.blocks, request.stands_by = True, stands_by
         exchanged = await self._take(request, wait)
         if exchanged and exchanged.more:
             self.start_exchange_loop()
@@ -329,7 +335,11 @@ class Exchanger:
             raise
         if not wait and self._claims_ahead:
             self._pace.note_reply(request.sent_at)
-        self._apply(request, exchanged)
+        try:
+            if self._claim_order:
+                await self._claim_order.wait_for_turn(request, exchanged, self._requests)
+        finally:
+            self._apply(request, exchanged)
         return exchanged
 
     def _wait_for_room(self, request: ExchangeRequest, attempts: list[Attempt]) -> None:
@@ -387,6 +397,8 @@ class Exchanger:
         self.claimed += claimed
         self._senders.append(request.sender)
         self._requests.remove(request)
+        if self._claim_order:
+            self._claim_order.notify()
         if self._free == self._concurrency:
             self._changed.set()
 
