@@ -10,6 +10,7 @@ from typing import Any
 from starlette.responses import Response
 
 from soloq.errors import QueueNotFoundError, TaskNotFoundError
+from soloq.features.limits.blockers import with_limits_named
 from soloq.features.workflows import inspection, run_lists
 from soloq.features.workflows import presentation as runs
 from soloq.features.workflows.actions import RunActions
@@ -161,6 +162,7 @@ def detail(request: DashboardRequest) -> Response:
         "workflows",
         run=run,
         task=run.task,
+        limits=request.inspector.store.run(with_limits_named(request.inspector.store, run.task, [])),
         stages=[(stage, _bar(run, stage)) for stage in run.stages],
         watchers=request.inspector.runs_of(run.task.queue, run.task.id),
         runs=runs,
