@@ -35,7 +35,14 @@ def detail(request: DashboardRequest) -> Response:
         request.inspector.is_run(queue, task.id), request.inspector.runs_of(queue, task.id)
     )
     return request.page(
-        "task.html", "", task=task, info=info, servers=servers, actions=buttons(task.state), related=related
+        "task.html",
+        "",
+        task=task,
+        info=info,
+        servers=servers,
+        actions=buttons(task.state),
+        related=related,
+        reasons=request.inspector.blockers(task),
     )
 
 
