@@ -25,4 +25,9 @@ local function emit(run_id, values)
   return queue ~= '' and queue
 end
 
-return { ended = ended, emit = emit }
+-- For a step that runs again. If the archive had dropped its record, nothing else shows that it may have emitted.
+local function repeated(id)
+  call('HSETNX', TASK .. id, 'emitted', cmsgpack.pack(0, 0))
+end
+
+return { ended = ended, emit = emit, repeated = repeated }
