@@ -23,7 +23,7 @@ from soloq import (
 from soloq.features.schedules import changes
 from tests.support.periodic import advance_to, due, enqueue_due, now, payloads, tasks
 from tests.support.proxy import Proxy
-from tests.support.servers import wait_for
+from tests.support.servers import ClusterSet, wait_for
 from tests.support.workers import burst, serving
 
 HOUR, DAY = 3600, 86400
@@ -174,6 +174,22 @@ def test_changes_that_race_or_stop_halfway_lose_and_double_nothing(app, hours, a
                 due(app)
         due(app)
     assert hours("default", "a", "b", "c") == list(range(1, 9))
+
+
+@pytest.mark.long
+def test_a_schedule_moves_between_shards_with_its_tick_pause_and_history(new_app, tmp_path):
+    with ClusterSet(tmp_path) as cluster:
+        app = new_app(cluster.url)
+        assert len({cluster.primary(queue) for queue in "abc"}) == 3
+        save(app, task=Task("t", queue="a"))
+        for queue in "bc":
+            advance_to(app, HOUR, 1)
+            save(app, task=Task("t", queue=queue))
+            assert (due(app), len(tasks(app, queue=queue))) == (1, 1)
+        app.inspector.pause_schedule("s")
+        save(app, task=Task("t", queue="a"))
+        assert [entry.paused for entry in app.inspector.find_schedules("S")] == [True]
+        assert app.inspector.schedule_history("s").total == 2 and app.inspector.delete_schedule("s")
 
 
 def test_a_save_whose_reply_is_lost_still_reports_what_it_did(new_app, server):
@@ -381,7 +397,7 @@ def test_a_backfill_that_cannot_be_whole_enqueues_nothing(app, midnight):
 @pytest.mark.parametrize(
     "unique",
     [True, 90, Unique(by="n"), Unique.serial(key="k"), Unique.debounce(1, 9, key=lambda n: n + 1)],
-    ids=str,
+    ids=["unique", "lock", "by", "key", "function"],
 )
 def test_a_stored_task_is_the_one_that_the_code_would_enqueue(app, new_app, redis, midnight, advance, unique):
     @app.task(unique=unique, fair=lambda n: n * 2, priority=3, tags="x", timeout=1.5, headers={"a": "b"})

@@ -69,17 +69,20 @@ class Listing:
             for each, name, pause, listed, stored in zip(
                 batch, names, *(yield from store.scatter(reads)), strict=True
             ):
-                if stored and (each.is_active or each.registration is None):
-                    log.warning("schedule %r in the code does not run: a stored schedule has its name", name)
-                if stored or not each.is_active:
-                    each.due = cron.NEVER if stored else 0
+                refusal = "a stored schedule has its name" if stored else None
+                if "}" in name and store.link.topology.greedy_tags:
+                    refusal = "this server's hashing policy allows no '}' in its name"
+                if refusal and (each.is_active or each.registration is None):
+                    log.warning("schedule %r in the code does not run: %s", name, refusal)
+                if refusal or not each.is_active:
+                    each.due = cron.NEVER if refusal else 0
                 version, _, ends = (pause or b"").partition(b" ")
                 each.registration = Registration(
                     states.get(name, name),
                     (int(version), int(ends)) if pause else None,
                     # One that this process has been running owes its ticks, even if Redis lost the listing.
                     listed is None and name not in shared and not each.due,
-                    bool(stored),
+                    bool(refusal),
                 )
 
     def _find_states(self, schedules: Sequence[Schedule]) -> Operation[tuple[dict[str, str], set[str]]]:

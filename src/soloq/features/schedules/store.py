@@ -39,8 +39,8 @@ class Registration(NamedTuple):
     """The version of its last pause or resume, and the pause's end or the resume's time, negated."""
     is_new: bool
     """Whether it was not listed, so that it owes no tick for the time before now."""
-    is_stored: bool
-    """Whether a stored schedule has its name."""
+    is_refused: bool
+    """Whether it cannot run, as when a stored schedule has its name."""
 
 
 class TickRequest(msgspec.Struct, omit_defaults=True, gc=False):

@@ -42,8 +42,8 @@ class TrackedSchedule:
 
     @property
     def is_active(self) -> bool:
-        """For a schedule from code: whether it is registered, and no stored one has its name."""
-        return self.registration is not None and not self.registration.is_stored
+        """For a schedule from code: whether it is registered, and not refused."""
+        return self.registration is not None and not self.registration.is_refused
 
     @cached_property
     def definition(self) -> bytes:
