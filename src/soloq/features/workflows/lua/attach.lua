@@ -68,6 +68,7 @@ local function step(token, run_id, name, watcher, new_task, msg)
   local is_new = not new_task.repeats and call('EXISTS', TASK .. new_task.id) == 0
   local id, how, cools = find_task(new_task, msg)
   local task = tasks.load(id)
+  if task and id == new_task.repeats then require('streams/hooks').repeated(id) end
   if how == 'forgotten' then
     watches.tell(watcher, how, id, FORGOTTEN)
     how = 'created'
