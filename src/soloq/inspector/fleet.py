@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from soloq.errors import ServerNotFoundError, UsageError
+from soloq.features.limits.blockers import with_limits_named
 from soloq.info import TaskInfo
 from soloq.inspector import checks
 from soloq.inspector.operation import operation
@@ -62,7 +63,8 @@ class FleetMethods(Scoped):
         queue = subject.queue if isinstance(subject, TaskInfo) else (yield from self._known(subject))
         (info,) = yield from queues.stats(self.store, [queue], memory=False, workers=True)
         if isinstance(subject, TaskInfo):
-            return blockers.of_task(subject, info, (yield from self.servers_of.operation(info)))
+            found = blockers.of_task(subject, info, (yield from self.servers_of.operation(info)))
+            return (yield from with_limits_named(self.store, subject, found))
         return blockers.of_queue(info)
 
     @operation

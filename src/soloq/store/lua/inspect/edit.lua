@@ -67,6 +67,8 @@ return receipt.once(function()
     release.key(task.id, task.name, false)
     call('HDEL', hash, 'parked', 'pending_since')
     admit.task(new_task, msg)
+  else
+    require('limits/hooks').ask_again(task.id, task.state, now)
   end
   return {}
 end)
