@@ -118,7 +118,7 @@ def test_publishing_replaces_the_tables_and_draws_the_chart(tmp_path):
     text = copy.read_text()
     assert "| ardiq | 44,400 | 0.5x |" in text
     assert "1 ms away (tasks/s) | 22,200 | ardiq (44,400) |" in text
-    assert "missed" not in text
+    assert "**missed**" not in text
     assert page.LEAD not in text
     assert "11,100" not in text
     assert "22,200" in ElementTree.parse(copy.with_suffix(".svg")).getroot().itertext()

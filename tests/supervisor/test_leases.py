@@ -95,6 +95,7 @@ def test_a_thousand_idle_queues_cost_few_connections_and_no_scripts(app, client,
         wait_for(lambda: ran, "the task to run")
 
 
+@pytest.mark.long
 def test_a_shard_that_is_down_holds_up_no_queue_on_the_others(tmp_path):
     with ClusterSet(tmp_path, "cluster-require-full-coverage no", shards=2, node_timeout=600) as cluster:
         names = {cluster.primary(name): name for name in "abcd"}

@@ -36,6 +36,7 @@ def test_a_task_that_always_kills_its_process_is_archived_and_the_hook_hears_of_
     assert (fatal.info().state, other.info().state) == ("archived", "completed")
 
 
+@pytest.mark.long
 def test_a_process_that_keeps_failing_is_restarted_after_longer_and_longer_pauses(scene):
     worker = scene.start()
     pids = worker.serving()

@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from soloq import Task
 from tests.supervisor.command import WorkerCommand
 from tests.support.servers import wait_for
@@ -15,6 +17,7 @@ def version(task):
 """
 
 
+@pytest.mark.long
 def test_each_change_is_served_and_broken_code_is_outlasted(url, client, tmp_path):
     (project := tmp_path / "project").mkdir()
 

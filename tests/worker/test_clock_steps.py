@@ -9,6 +9,7 @@ import pytest
 from soloq import App, Client, Limit, OutcomeUnknownError, StoreUnavailableError, Task, current
 from soloq.features.limits import store as limits
 from soloq.store.connection.session import Sender
+from soloq.store.constants import GRANTED
 from soloq.store.operations import leases, maintenance
 from soloq.store.operations.exchange import exchange
 from soloq.worker.maintenance import recovery_delay
@@ -92,12 +93,12 @@ def test_a_dead_workers_task_is_recovered_neither_early_nor_late(stepped, before
     stepped.step(before)
     app.client.enqueue(Task("t"))
     died_at = time.monotonic()
-    claim_and_die(app.client.store, lease=2)
+    claim_and_die(app.client.store, lease=1)
     with serving(app) as worker:
         wait_for(lambda: worker.engine.exchanger.allowance, "the first poll")
         stepped.step(after)
         wait_for(lambda: ran, "the recovery")
-    assert ran[0] - died_at >= 2
+    assert ran[0] - died_at >= 1
 
 
 @pytest.mark.parametrize("step", [30, 3600])
@@ -109,14 +110,14 @@ def test_a_worker_that_starts_after_a_step_forward_ends_no_lease_early(
     app.handler("t")(lambda task: ran.append(time.monotonic()))
     app.client.enqueue(Task("t"), unique=True)
     cut_off_at = time.monotonic()
-    claim_and_die(store, lease=0.5)
+    claim_and_die(store, lease=0.3)
     lead = lead_now(stepped)
     # To a later worker, a step of its own wall clock looks as if the earlier lead had been that much greater.
     store.run(maintenance.forward(store, "default", lead._replace(over_wall=step if host_steps_too else 0)))
     stepped.step(step)
     with serving(app):
         wait_for(lambda: ran, "the recovery")
-    assert ran[0] - cut_off_at >= 1.5
+    assert ran[0] - cut_off_at >= 0.9
 
 
 def test_workers_that_start_on_a_host_with_a_slow_clock_put_off_a_recovery_only_once(stepped, caplog):
@@ -144,7 +145,7 @@ def test_a_worker_that_starts_after_a_step_back_recovers_tasks_and_permits(stepp
     permit = limits.permit_for("", "default", task.id, "dead", token)
     request = limits.PermitRequest.to(limit)
     request.acquire.append(permit)
-    assert store.run(limits.send(store, limit.name, request)).places == [0]
+    assert store.run(limits.send(store, limit.name, request)).places == [GRANTED]
     stepped.step(-3600)
     with serving(app):
         wait_for(lambda: ran, "the recovery")
@@ -303,7 +304,7 @@ def permit_is_free(store, limit):
         request.add_unused(permit)
     request.acquire.append(limits.permit_for("", "other", "next", "w", 1.5))
     request.may_stay.append(limits.MayStay.YES)
-    return store.run(limits.send(store, limit.name, request)).places == [limits.GRANTED]
+    return store.run(limits.send(store, limit.name, request)).places == [GRANTED]
 
 
 @pytest.mark.parametrize("step", [90, 11_000, 3_000_000])

@@ -18,6 +18,11 @@ from tests.support.workers import burst, serving
 Q = "asynq:{default}:"
 
 
+@pytest.fixture(autouse=True)
+def _no_grace_for_other_workers(monkeypatch):
+    monkeypatch.setattr("soloq.worker.maintenance.recovery_delay._AT_START", 0)
+
+
 @pytest.mark.parametrize("options", [{}, {"unique": 60}, {"unique": True}, {"task_id": "x"}], ids=str)
 @pytest.mark.parametrize("is_async", [False, True])
 def test_an_enqueue_whose_reply_is_lost_runs_once_even_if_it_has_finished(

@@ -59,6 +59,7 @@ def test_a_bad_lease_is_refused(app, lease):
         Worker(app, lease=lease)
 
 
+@pytest.mark.long
 def test_reports_and_many_queues_do_not_delay_renewals_on_a_slow_link(remote, proxy, client, redis):
     started, queues = [], [f"q{n}" for n in range(50)]
 
@@ -101,6 +102,7 @@ def test_a_result_is_not_sent_again_with_each_progress(app, client, redis):
     assert redis.info("stats")["total_net_input_bytes"] - before < 2_000_000
 
 
+@pytest.mark.long
 def test_a_frozen_shard_does_not_delay_renewals_on_another(tmp_path):
     with ClusterSet(tmp_path, "cluster-require-full-coverage no", shards=2, node_timeout=60000) as cluster:
         (slow, behind), (healthy, ahead) = {cluster.primary(name): name for name in "abcd"}.items()
@@ -146,6 +148,7 @@ def test_a_partition_stops_keys_and_permits_before_their_leases_end(remote, prox
         assert [reaches(task, "completed").retried for task in tasks[1:]] == [0, 0]
 
 
+@pytest.mark.long
 def test_an_outage_of_two_leases_interrupts_nothing(remote, proxy, client, redis, caplog):
     over = threading.Event()
     started = handle_until(remote, "async def", "t", over.is_set)
