@@ -105,5 +105,6 @@ def setup(results: Results) -> str:
         for name, contender in catalog().items()
         if name in results.versions
     ]
-    where = f"Measured on {results.date}, on {results.machine}."
+    rounds = max(len(cell.samples) for cells in results.rows.values() for cell in cells.values())
+    where = f"Measured on {results.date} in {rounds} round{'s' * (rounds != 1)}, on {results.machine}."
     return f"{where}\n\n{table(['Queue', 'Version', 'Settings'], body)}"

@@ -220,7 +220,7 @@ def tenants(user: User, size: int) -> Timings:
     yield "count", read(lambda: expect(inspector.count(QUEUE, "pending", tag="all"), size))
     yield "largest", user.command("task fair-keys")
     yield "everywhere", read(lambda: expect(inspector.search_all("zz").total, 0))
-    yield "find", user.command("task find 1042")
+    yield "find", user.command(f"task find {size - 1}")
     yield "doctor", user.doctor()
     yield "cancel", once(lambda: expect(inspector.apply_all("cancel", QUEUE, tag="all").done, size))
 

@@ -130,4 +130,5 @@ def test_a_worker_refuses_a_server_that_is_too_old(app, monkeypatch):
     ("version", "fit"), [("5.0.14", False), ("6.0.20", False), ("6.2.0", True), ("10.0.1", True)]
 )
 def test_versions_are_compared_as_numbers(version, fit):
-    assert (list(server_checks._judge("redis", {"redis_version": version})) == []) is fit
+    info = {"redis_version": version, "maxmemory_policy": "noeviction"}
+    assert (list(server_checks._judge("redis", info)) == []) is fit

@@ -9,7 +9,7 @@ import pytest
 from soloq import App, Client, Limit, OutcomeUnknownError, StoreUnavailableError, Task, current
 from soloq.features.limits import store as limits
 from soloq.store.connection.session import Sender
-from soloq.store.constants import GRANTED
+from soloq.store.constants import GRANTED, LOCAL_WAIT_IF_FIRST
 from soloq.store.operations import leases, maintenance
 from soloq.store.operations.exchange import exchange
 from soloq.worker.maintenance import recovery_delay
@@ -303,7 +303,7 @@ def permit_is_free(store, limit):
     ):
         request.add_unused(permit)
     request.acquire.append(limits.permit_for("", "other", "next", "w", 1.5))
-    request.may_stay.append(limits.MayStay.YES)
+    request.local_wait.append(LOCAL_WAIT_IF_FIRST)
     return store.run(limits.send(store, limit.name, request)).places == [GRANTED]
 
 
@@ -316,7 +316,7 @@ def test_a_step_frees_no_permit_early_for_a_worker_of_another_queue(stepped, ste
     )
     request = limits.PermitRequest.to(limit)
     request.acquire.append(limits.permit_for("", "default", task.id, "cut off", token))
-    assert store.run(limits.send(store, limit.name, request)).places == [limits.GRANTED]
+    assert store.run(limits.send(store, limit.name, request)).places == [GRANTED]
 
     for seconds in step, 20, 20:
         stepped.step(seconds)
