@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from soloq import PayloadError, TaskNotFoundError, TaskStateError, Unique, UsageError, flow
+from soloq import PayloadError, RunCleanedUpError, TaskNotFoundError, TaskStateError, Unique, UsageError, flow
 from tests.features.workflows.conftest import resume
 from tests.support.workers import Hand, burst, serving
 
@@ -210,6 +210,8 @@ def test_a_forced_cancel_is_final_and_the_run_can_still_be_run_again(app, order,
     drain()
     kit.advance(100)
     assert (drain(), leftovers()) == (0, [])
+    with pytest.raises(RunCleanedUpError):
+        app.inspector.run_task("default", handle.id)
     resume(app, handle)
     drain()
     kit.advance(100)

@@ -22,7 +22,7 @@ class Blame:
 
     def __init__(self) -> None:
         self.asked: list[Entry] = []
-        self._raised: list[_Raised] = []
+        self.raised: list[_Raised] = []
 
     def note_asked(self, members: Iterable[Awaited[Any]], head: Entry | None) -> None:
         if head is not None:
@@ -30,24 +30,24 @@ class Blame:
         self.asked += [member.entry for member in members if member.entry]
 
     def note_raised(self, error: BaseException, failed: list[Entry]) -> None:
-        self._raised.append(_Raised(error, failed, len(self.asked)))
+        self.raised.append(_Raised(error, failed, len(self.asked)))
 
     def note_handling(self, error: BaseException | None) -> None:
         """The body awaits while it handles this error, which may be one of its own."""
-        if not self._raised or self._raised[-1].error is not error:
-            self._raised.append(_Raised(error, [], len(self.asked)))
+        if not self.raised or self.raised[-1].error is not error:
+            self.raised.append(_Raised(error, [], len(self.asked)))
 
     def forget(self) -> None:
         """An error's traceback leads back to the body."""
-        self._raised.clear()
+        self.raised.clear()
 
     def repeat_for(self, error: BaseException, journal: Journal) -> Repeat:
         """For an uncaught error. Failures that the body had dealt with are not repeated."""
         chain = _chain(error)
-        blamed = [each for each in self._raised if id(each.error) in chain]
+        blamed = [each for each in self.raised if id(each.error) in chain]
         if not any(each.failed or isinstance(each.error, Cancelled) for each in blamed):
             # The body raised an error of its own, perhaps because of a failure that it was told of.
-            blamed += [each for each in self._raised if isinstance(each.error, TaskFailedError)]
+            blamed += [each for each in self.raised if isinstance(each.error, TaskFailedError)]
         failed = [
             entry
             for entries in {id(each.failed): each.failed for each in blamed}.values()
@@ -68,7 +68,7 @@ class Blame:
             and (entry.asked.name, entry.identity) != retried
             for entry in since
         )
-        cancels = [each.asked_before for each in self._raised if isinstance(each.error, Cancelled)]
+        cancels = [each.asked_before for each in self.raised if isinstance(each.error, Cancelled)]
         keeps_stop = bool(cancels and failed) and not isinstance(error, Cancelled)
         if not cancels:
             failed += [e for e in journal.order if e.told_to_stop and not e.lost_race and e.status != "ok"]

@@ -309,6 +309,7 @@ class Bodies:
             + 3 * (len(body.payload) + journal.size)
             + 300 * len(journal.numbered)
             + body.replay.held_bytes
+            + 2000 * len(body.replay.blame.raised)
         )
         self._by_run[key] = body
         self.weight += body.weight

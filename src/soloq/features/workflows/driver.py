@@ -8,8 +8,6 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
-from math import ceil
-from time import monotonic
 from typing import Any, NoReturn, cast
 from zlib import crc32
 
@@ -24,37 +22,27 @@ from soloq.errors import (
     TaskTimeoutError,
     UndoFailedError,
 )
-from soloq.features.workflows import asking, records, runs
-from soloq.features.workflows.asking import SLICE, Outgoing, Waiting
+from soloq.features.workflows import records, runs
+from soloq.features.workflows.asking import SLICE, Waiting
 from soloq.features.workflows.bodies import Bodies, Body, silence_replayed_logs
 from soloq.features.workflows.journal import Entry, Journal, error_of
 from soloq.features.workflows.records import Header, Record, Started
 from soloq.features.workflows.replay import Replay, Restarting
-from soloq.features.workflows.sending import MOST_IN_EXCHANGE, Batch, Sender
+from soloq.features.workflows.sending import Batch, Sender
 from soloq.features.workflows.step import Cancelled, DeadlineExceeded
-from soloq.features.workflows.store import Continuation, Restart, RunUpdate
+from soloq.features.workflows.store import Restart, RunUpdate
+from soloq.features.workflows.suspension import FIRST_CHECK, add_wait, continue_run, deadline_ms, keep
 from soloq.model.options import DEFAULTS, RESERVED_HEADER_PREFIX
 from soloq.model.task import Task
 from soloq.store import messages
 from soloq.store.attempt_outcome import AttemptOutcome
 from soloq.store.connection.operation import Operation
-from soloq.store.constants import PIN
 from soloq.worker.execution.attempt import Attempt, RunAttempt, WorkerContext, ended_elsewhere
 
 log = logging.getLogger("soloq.worker")
 
-# The year 8000, which is before the score of a task that waits for its key.
-_NEVER = 190_288_396_800_000
-# A run with steps in other queues checks on them, less often as they take longer.
-_FIRST_CHECK, _LAST_CHECK = 30_000, 3_600_000
 _AFTER_STORE_ERROR = 1000
-_LONGEST_INLINE_PAYLOAD = 4096
-_WARN_FROM = 0.75
 _SHAPE = RESERVED_HEADER_PREFIX + "call"
-
-
-def _deadline_ms(message: Any) -> int:
-    return ceil((messages.deadline_of(message) or 0) * 1000) if message.deadline else _NEVER
 
 
 def _headers_with_shape(message: Any, shape: str | None) -> bytes:
@@ -72,7 +60,7 @@ class Driver:
         self.bodies = bodies
         self.start = start
         self._retries = retries
-        self._on_step_success = partial(_continue_run, bodies)
+        self._on_step_success = partial(continue_run, bodies)
 
     async def wake(self, task: Any) -> Any:
         attempt = cast(Attempt, CURRENT.get())
@@ -119,7 +107,7 @@ class _Wake:
             return await self._undo(body, None)
         if journal.ended and not await self._go_on_after_end(body):
             return None
-        if self._now_ms >= (deadline := _deadline_ms(attempt.message)) and not journal.stop:
+        if self._now_ms >= (deadline := deadline_ms(attempt.message)) and not journal.stop:
             if not self._header.token:
                 raise TaskTimeoutError("the task's deadline passed before it could start")
             return await self._suspend(body, Waiting(), keeps=False, deadline=deadline)
@@ -137,7 +125,9 @@ class _Wake:
         if (body := self._driver.bodies.take(self._key)) is None:
             return None
         self.body, header, journal, found = body, self._header, body.journal, None
-        if body.payload == self._task.payload and header.token == journal.token:
+        # After the deadline, what the body has decided and not stored must not happen.
+        is_late = self._now_ms >= deadline_ms(self._attempt.message) and not journal.stop
+        if body.payload == self._task.payload and header.token == journal.token and not is_late:
             found = body.catch_up(header, await self._read_chunks(body.chunks_needed(header)))
         if found is not None:
             epoch = journal.epoch
@@ -212,8 +202,9 @@ class _Wake:
         return blobs, update
 
     async def _note(self, body: Body) -> RunUpdate:
-        """For an attempt that does not end in a wait."""
-        batch = await self._flush(body) or Batch(len(body.journal.numbered))
+        """For an attempt that does not end in a wait. If it was overtaken, the update is not sent."""
+        if (batch := await self._flush(body)) is None:
+            return RunUpdate(0, 0, "", 0, 0, 0, 0)
         self._state.update = _, update = body.sender.update_for(batch)
         return update
 
@@ -221,7 +212,7 @@ class _Wake:
         sender = body.sender
         if (
             sender.has_steps_elsewhere
-            and self._now_ms >= sender.checked_at + _FIRST_CHECK - 1000
+            and self._now_ms >= sender.checked_at + FIRST_CHECK - 1000
             and not deadline
         ):
             sender.checked_at = self._now_ms
@@ -243,17 +234,15 @@ class _Wake:
             if sender.has_steps_elsewhere:
                 update.stops = [*(update.stops or ()), *sender.stops_elsewhere()] or None
         update.deadline = deadline
-        _add_wait(update, body, waiting)
+        add_wait(update, body, waiting)
         self._state.outcome = AttemptOutcome("suspend", run=(blobs, update))
         if keeps:
             self.body = None
-            _keep(self._driver.bodies, self._key, body, update.due)
+            keep(self._driver.bodies, self._key, body, update.due)
 
     async def _succeed(self, body: Body) -> None:
-        retention = self._attempt.message.retention
-        if retention in (0, PIN):
-            body.replay.outgoing.clear()
-        if not retention:
+        if not self._attempt.message.retention:
+            # With no outcome the run would be deleted as a plain task, and stay in the list of runs.
             self._state.outcome = AttemptOutcome("complete")
         (await self._note(body)).recovers = bool(self._attempt.message.error_msg)
 
@@ -386,96 +375,6 @@ def _body_of(
         # An operator has corrected it. Steps that are still asked for keep their results.
         replay.add(Started(started.at, payload_crc, True, started.restarts))
     return body
-
-
-def _add_wait(update: RunUpdate, body: Body, waiting: Waiting) -> None:
-    journal, sender, now_ms = body.journal, body.sender, body.replay.now_ms
-    due = min(waiting.until or _NEVER, _NEVER)
-    if sender.has_steps_elsewhere:
-        waited = now_ms - next(e.asked.at for e in journal.open.values() if e.asked.queue != sender.queue)
-        due = min(due, (now_ms + min(max(3 * waited, _FIRST_CHECK), _LAST_CHECK)) // 1000 * 1000)
-    if not (journal.stop or journal.failing or journal.ended):
-        due = min(due, _deadline_ms(sender.message))
-    update.due, update.spare, update.may_cycle = due, waiting.spare, sender.may_cycle
-    if waiting.signal:
-        update.signal, update.signals = waiting.signal, journal.header.signals
-    sender.may_cycle = False
-
-
-def _keep(bodies: Bodies, key: tuple[str, bytes], body: Body, due: int | None) -> None:
-    """With no `due`, the body is ahead of what is stored."""
-    journal, replay, only = body.journal, body.replay, body.replay.waiting.only
-    body.due, body.awaited_id = due, None
-    if due and only and only.asked.queue == key[0] and len(body.payload) <= _LONGEST_INLINE_PAYLOAD:
-        body.awaited_id = f"{journal.token}-{only.number}".encode()
-    is_near = (
-        len(journal.order) > _WARN_FROM * asking.MAX_STEPS or journal.size > _WARN_FROM * replay.max_payload
-    )
-    if is_near and not body.has_warned:
-        body.has_warned = True
-        log.warning(
-            "workflow run %r has %d of at most %d steps, and %d of at most %d bytes of journal. "
-            "It should restart soon, with `await workflow.restart(...)`.",
-            body.sender.id, len(journal.order), asking.MAX_STEPS, journal.size, replay.max_payload,
-        )  # fmt: skip
-    bodies.keep(key, body)
-
-
-def _is_small(outgoing: Sequence[Outgoing]) -> bool:
-    return len(outgoing) < 100 and sum(len(each.steps) for each in outgoing) <= MOST_IN_EXCHANGE
-
-
-def _continue_run(bodies: Bodies, step: Attempt, outcome: AttemptOutcome) -> None:
-    """Resume the body that waits for a step, so that the step's outcome and the next step go in one exchange.
-
-    Redis takes them only if the run is as this worker left it. Otherwise it wakes the run as usual.
-    """
-    key, result = bodies.waiting_for(step.raw_id), step.result
-    if (
-        key is None
-        or result is None
-        or step.run
-        or outcome.kind != "complete"
-        or not (body := bodies.take(key))
-    ):
-        return
-    replay, journal, sender, entry = body.replay, body.journal, body.sender, body.replay.waiting.only
-    now_ms = round((step.claim.store_time + monotonic() - step.claim.local_time) * 1000)
-    due, stamp = body.due, sender.stamp
-    is_plain = not step.message.error_msg and journal.size + len(result) <= replay.max_payload
-    if entry is None or due is None or now_ms >= due or not is_plain:
-        _keep(bodies, key, body, None)
-        return
-    replay.now_ms = now_ms
-    replay.add(records.Done(entry.number, "ok", now_ms, "", result))
-    done = replay.outgoing[0]
-    try:
-        body.resume()
-    except BaseException:
-        # The run's own attempt will meet this too, and report it.
-        body.close()
-        return
-    outgoing, waiting = replay.outgoing, replay.waiting
-    goes_on = not (body.is_over or body.is_paused) and (due == _NEVER or due == _deadline_ms(sender.message))
-    if goes_on and waiting.only and (plain := sender.plain_update()):
-        blobs, update = plain
-        update.due = due
-    elif goes_on and not (waiting.until or sender.has_steps_elsewhere) and _is_small(outgoing):
-        # In the body's context, so that enqueue hooks see the run's trace and not the step's.
-        batches = body.context.run(list, sender.batches())
-        if sender.error is not None or len(batches) > 1:
-            body.close()
-            return
-        blobs, update = sender.update_for(batches[0])
-        _add_wait(update, body, waiting)
-    else:
-        # Only the outcome is sent. The rest waits in the body for the run's own attempt.
-        replay.outgoing = outgoing[1:]
-        blobs, update = sender.records_only([done.record], done.next)
-    blobs.append(body.payload)
-    update.continues = Continuation(sender.id, entry.number, stamp, len(blobs) - 1)
-    outcome.run = blobs, update
-    _keep(bodies, key, body, update.due or None)
 
 
 def dry_run(app: App, queue: str, id: str) -> Operation[RunHeldError | None]:

@@ -86,7 +86,8 @@ local function settle(task, outcome, kind, blob, update)
   end
   update = update or {}
   local ending = not task.cancel and (update.ends or ENDINGS[kind])
-  if (run.live == 1 or outcome.run) and not task.cancel then
+  if kind == 'unhandled' and task.run and run.live == 0 then runs.start(run, run.token) end
+  if run.live == 1 and not task.cancel then
     if kind == 'unhandled' and was_cancelled then kind = 'requeue' end
     if kind == 'unhandled' or (ending and run.phase == constants.UNDOING and not update.is_final) then
       return hold(task, run, outcome)
@@ -99,6 +100,14 @@ local function settle(task, outcome, kind, blob, update)
   journal.save(run)
   if ending and update.ends then return nil, finish(task, ending, update.error) end
   return kind
+end
+
+-- For a run that is archived, before its parent is told. A forced end may have come during the body's clean-up.
+local function note_clean_up(task)
+  local run = journal.load(task.id)
+  if run and run.live == 1 and run.phase == constants.SHIELDED and not call('ZSCORE', runs.HELD, task.id) then
+    call('HSET', TASK .. task.id, 'needs_choice', '1')
+  end
 end
 
 -- For exit.leave(). `state` is the one that keeps the run's record, or false.
@@ -159,6 +168,7 @@ return {
   stop = stop,
   cancel = cancel,
   settle = settle,
+  note_clean_up = note_clean_up,
   ended = ended,
   run_again = run_again,
   before_action = before_action,

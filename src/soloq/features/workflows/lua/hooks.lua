@@ -6,6 +6,7 @@ local hooks = {}
 -- since its worker always sends an outcome.
 function hooks.leave(task, outcome, details, state)
   local retention = details and details.retention
+  if task.run and state == 'archived' then require('workflows/endings').note_clean_up(task) end
   if task.watched or (retention and retention >= constants.PIN) then
     retention = require('workflows/watches').leave(task, outcome, details, state)
   end

@@ -165,6 +165,7 @@ end
 return {
   LISTS = LISTS,
   HELD = HELD,
+  start = start,
   clear_error = clear_error,
   apply = apply,
   is_void = is_void,
