@@ -13,7 +13,7 @@ from soloq.client.result_poller import ResultPoller
 from soloq.errors import ResultTimeoutError, TaskFailedError, TaskNotFoundError, UsageError
 from soloq.features.streams.reader import Reader
 from soloq.features.streams.values import StreamEvent
-from soloq.features.workflows import runs
+from soloq.features.workflows import jobs, runs
 from soloq.features.workflows.timeline import StepInfo
 from soloq.info import Outcome, TaskInfo, TaskState
 from soloq.model import celery_names, validation
@@ -76,11 +76,11 @@ class TaskHandle(Generic[R]):
         Args:
             force: End a run now, with no clean-up.
         """
-        return self._store.run(tasks.cancel(self._store, self.queue, self.id, force=force))[1]
+        return self._store.run(self._cancel(force))
 
     async def acancel(self, *, force: bool = False) -> bool:
         """Like `cancel`, for async code."""
-        return (await self._store.arun(tasks.cancel(self._store, self.queue, self.id, force=force)))[1]
+        return await self._store.arun(self._cancel(force))
 
     def signal(self, name: str, value: Any = None, *, id: str | int | UUID | None = None) -> bool:
         """Send a workflow's run a signal. It is kept until the run waits for it with `flow.signal`.
@@ -106,6 +106,12 @@ class TaskHandle(Generic[R]):
     async def asteps(self) -> list[StepInfo]:
         """Like `steps`, for async code."""
         return await self._store.arun(self._steps())
+
+    def _cancel(self, force: bool) -> Operation[bool]:
+        _, cancelled = yield from tasks.cancel(self._store, self.queue, self.id, force=force)
+        if cancelled and getattr(self._origin, "is_workflow", True):
+            yield from jobs.stop_steps_elsewhere(self._store, self.queue, self.id)
+        return cancelled
 
     def _signal(self, name: str, value: Any, id: object) -> Operation[bool]:
         if not getattr(self._origin, "is_workflow", True):

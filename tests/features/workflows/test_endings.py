@@ -274,3 +274,17 @@ def test_a_step_whose_queue_is_changed_while_it_is_pending_runs_once(deploy, kit
     new.drain(queues=["default", "third"])
     new.drain()
     assert (ran, handle.info().state) == (["charge"], "completed")
+
+
+@pytest.mark.parametrize("where", ["other"])
+def test_a_cancel_stops_steps_in_other_queues_while_the_run_has_no_worker(do, ran, drain):
+    @do.workflow
+    async def order() -> None:
+        await do("ship")
+
+    handle = order.enqueue()
+    drain(queues=["default"])
+    handle.cancel()
+    drain(queues=["other"])
+    drain()
+    assert (ran, handle.info().ended) == ([], "cancelled")

@@ -1,6 +1,9 @@
 """Workflows on a Cluster and on Sentinel."""
 
+import pytest
+
 from soloq import flow
+from tests.features.workflows.conftest import Shop
 from tests.support import audit, workflow_audit
 from tests.support.servers import ClusterSet, SentinelSet, wait_for
 from tests.support.workers import serving
@@ -39,6 +42,30 @@ def test_steps_work_across_the_slots_of_a_cluster(new_app, tmp_path, ran):
                     assert audit.problems(node) == []
         assert (app.inspector.queues(), len(run.steps())) == (["a", "b", "c"], 4)
         app.client.close()
+
+
+@pytest.mark.long
+def test_races_restarts_and_undos_work_on_a_cluster(new_app, tmp_path, ran):
+    with ClusterSet(tmp_path) as cluster:
+        do = Shop(new_app(cluster.url), "b", ran)
+        do.slow.add("slow")
+
+        async def order(life: int) -> None:
+            await flow.first(quick=do("quick", queue="c"), slow=do("slow"))
+            if not life:
+                await workflow.restart(1)
+            await flow.start(do("mail"), detach=True)
+            await do.charge()
+            await flow.signal("never")
+
+        workflow = do.workflow(order, queue="a")
+        with serving(do.app, queues=["a", "b", "c"]):
+            run = workflow.enqueue(0)
+            wait_for(lambda: "charge" in ran, "the charge")
+            run.cancel()
+            wait_for(lambda: run.info().ended, "the undo")
+        assert sorted(ran) == ["charge", "mail", "quick", "quick", "refund"]
+        do.app.client.close()
 
 
 def test_a_run_waits_through_a_sentinel_failover(new_app, tmp_path, ran):

@@ -247,6 +247,10 @@ async def forgetting_an_await(do):
         do("refund")
 
 
+async def forgetting_a_helper(do):
+    in_a_task_group(do)
+
+
 async def forgetting_to_sleep(do):
     flow.sleep(3600)
 
@@ -276,6 +280,7 @@ async def reusing_a_loser(do):
     [
         (leaving_a_generator, "contextlib.aclosing"),
         (forgetting_an_await, '<step do {"name":"refund"}> was never awaited'),
+        (forgetting_a_helper, "in_a_task_group(...) was never awaited"),
         (forgetting_to_sleep, "flow.sleep(...) was never awaited"),
         (trusting_a_wait, "Put `await` before it"),
         (forgetting_to_restart, "restart(...) was never awaited"),

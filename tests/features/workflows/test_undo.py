@@ -7,6 +7,7 @@ from soloq import (
     RunCleanedUpError,
     Snooze,
     TaskFailedError,
+    TaskIDConflictError,
     TaskStateError,
     Unique,
     UsageError,
@@ -406,7 +407,7 @@ def test_a_child_that_succeeded_is_undone_only_by_the_undo_of_its_step(do, ran, 
         (lambda do: do("a", task_id="one").with_undo(do("b")), "Put that policy on the workflow"),
         (lambda do: do("a").with_undo(do.task), "with_undo takes a step"),
         (lambda do: do("a").with_undo(do("b")).with_undo(do("c")), "with_undo once"),
-        (lambda do: do("a", unique=Unique.serial()).with_undo(lambda _: None), "must return a step"),
+        (lambda do: do("a").with_undo(lambda: do("b")), "with_undo takes a step"),
         (lambda do: flow.first(a=do.charge(), b=flow.sleep(1)), "cannot be cancelled by losing a race"),
     ],
 )
@@ -434,3 +435,90 @@ def test_a_crash_with_no_retry_left_still_lets_the_body_make_its_undo(app, do, r
     hand.crash()
     wait(2)
     assert (ran, handle.info().state) == (["charge", "refund CHARGE"], "archived")
+
+
+@pytest.mark.parametrize("mistake", [lambda do: {}["id"], lambda do: None, lambda do: do.task("refund")])
+@pytest.mark.parametrize("where", ["default"])
+def test_a_run_whose_undo_function_fails_is_held_until_that_is_fixed(do, ran, drain, wait, mistake):
+    make = [mistake]
+
+    @do.workflow
+    async def order() -> None:
+        await do("charge", unique=Unique.serial()).with_undo(lambda _: make[0](do))
+        await do("ship")
+
+    handle = order.enqueue()
+    drain()
+    handle.cancel()
+    drain()
+    assert handle.info().last_error.startswith("RunHeldError: the undo function of 'do' fails for step 0")
+    make[0] = lambda do: do("refund")
+    wait(20)
+    assert (ran, handle.info().ended) == (["charge", "refund"], "cancelled")
+
+
+@pytest.mark.parametrize(("then_breaks", "expected"), [("pay 2", 1), ("ship", 2)])
+def test_a_resumed_run_cleans_up_again_only_if_it_has_done_more(app, do, ran, drain, then_breaks, expected):
+    @do.workflow
+    async def order() -> None:
+        try:
+            for name in "pay 1", "pay 2", "ship":
+                await do(name)
+        except TaskFailedError:
+            await do("refund")
+            await do("apologize")
+            raise
+
+    do.broken = {"pay 2"}
+    handle = order.enqueue()
+    drain()
+    do.broken = {then_breaks}
+    resume(app, handle)
+    drain()
+    assert (len(set(do.ids_of("refund"))), ran.count("apologize"), handle.info().state) == (
+        expected,
+        expected,
+        "archived",
+    )
+
+
+@pytest.mark.parametrize("by", ["undo", "body"])
+def test_a_failed_step_cannot_be_run_by_hand_once_its_run_has_cleaned_up(app, do, where, ran, drain, by):
+    @do.workflow
+    async def order() -> None:
+        await (do.charge() if by == "undo" else do("charge"))
+        try:
+            await do("ship")
+        except TaskFailedError:
+            if by == "body":
+                await do("refund")
+            raise
+
+    do.broken.add("ship")
+    handle = order.enqueue()
+    drain()
+    do.broken.clear()
+    with pytest.raises(TaskStateError, match=f"step of workflow run '{handle.id}'"):
+        app.inspector.run_task(where, do.ids_of("ship")[0])
+    resume(app, handle)
+    drain()
+    assert (ran.count("ship"), handle.info().state) == (2, "completed")
+
+
+@pytest.mark.parametrize("where", ["default"])
+def test_only_force_removes_a_run_whose_undo_failed(app, do, drain, wait):
+    async def fulfil() -> None:
+        await do.charge()
+        raise ValueError
+
+    order = do.workflow(fulfil, task_id="order", reuse_id=True, retention=0)
+    do.broken.add("refund")
+    handle = order.enqueue()
+    drain()
+    app.inspector.set_archive_limits("default", max_age=100)
+    wait(200)
+    with pytest.raises(TaskStateError, match="undoing is not finished"):
+        app.inspector.delete_task("default", handle.id)
+    with pytest.raises(TaskIDConflictError):
+        order.enqueue()
+    app.inspector.delete_task("default", handle.id, force=True)

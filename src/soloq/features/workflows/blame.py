@@ -20,6 +20,8 @@ class _Raised(NamedTuple):
 class Blame:
     """Follows the errors that a body is given, and what it asks for after each."""
 
+    _looked_at = _last_effect = 0
+
     def __init__(self) -> None:
         self.asked: list[Entry] = []
         self.raised: list[_Raised] = []
@@ -36,6 +38,16 @@ class Blame:
         """The body awaits while it handles this error, which may be one of its own."""
         if not self.raised or self.raised[-1].error is not error:
             self.raised.append(_Raised(error, [], len(self.asked)))
+
+    def last_effect(self) -> int:
+        """The number of the newest step so far that may have had an effect, other than a clean-up."""
+        for entry in self.asked[self._looked_at :]:
+            if entry.began and entry.asked.kind == "task" and not entry.asked.cleans_up:
+                # A step that fails again has its old id, so its effect is not new.
+                is_new = entry.status == "ok" and not entry.asked.started
+                self._last_effect = max(self._last_effect, entry.number if is_new else entry.first_number)
+        self._looked_at = len(self.asked)
+        return self._last_effect
 
     def forget(self) -> None:
         """An error's traceback leads back to the body."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import sys
+import warnings
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from contextlib import suppress
@@ -59,7 +61,34 @@ class _NoEventLoop:
 _NO_LOOP: Any = _NoEventLoop()
 
 
-def silence_replayed_logs() -> None:
+def watch_bodies() -> None:
+    """Set up, once for each process, the two things that Python offers no narrower way to do."""
+    _silence_replayed_logs()
+    _notice_unawaited_helpers()
+
+
+def _notice_unawaited_helpers() -> None:
+    """A helper that is not awaited skips its steps. Python's warning cannot say so: filters may hide it."""
+    warn, is_collecting = getattr(warnings, "_warn_unawaited_coroutine", None), [False]
+    if warn is None or hasattr(warn, "notices_helpers"):
+        return
+
+    def note_collection(phase: str, _: object) -> None:
+        is_collecting[0] = phase == "start"
+
+    def on_unawaited(coroutine: Any) -> None:
+        # What the garbage collector frees may be any task's.
+        if (replay := REPLAY.get()) is None or is_collecting[0]:
+            warn(coroutine)
+        else:
+            replay.dropped.append((f"{coroutine.__qualname__}(...)", id(sys.exception())))
+
+    on_unawaited.notices_helpers = True  # type: ignore[attr-defined]
+    gc.callbacks.append(note_collection)
+    warnings._warn_unawaited_coroutine = on_unawaited  # type: ignore[attr-defined]
+
+
+def _silence_replayed_logs() -> None:
     """Give the records of code that has run before a level that no handler lets through."""
     make = logging.getLogRecordFactory()
     if getattr(make, "silences_replays", False):

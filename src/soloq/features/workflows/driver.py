@@ -24,7 +24,7 @@ from soloq.errors import (
 )
 from soloq.features.workflows import records, runs
 from soloq.features.workflows.asking import SLICE, Waiting
-from soloq.features.workflows.bodies import Bodies, Body, silence_replayed_logs
+from soloq.features.workflows.bodies import Bodies, Body, watch_bodies
 from soloq.features.workflows.journal import Entry, Journal, error_of
 from soloq.features.workflows.records import Header, Record, Started
 from soloq.features.workflows.replay import Replay, Restarting
@@ -258,6 +258,8 @@ class _Wake:
             return await self._undo(await self._new_body(), error)
         update = await self._note(body)
         update.needs_choice = journal.needs_choice
+        if update.needs_choice and journal.cleaned_up:
+            await self._store.arun(body.sender.bar_failed_steps())
         update.recovers = self._attempt.message.error_msg.startswith(RunHeldError.__name__)
         state.may_retry &= not (update.needs_choice or journal.stop)
         if not isinstance(error, Cancelled):
@@ -300,7 +302,7 @@ class _Wake:
     async def _undo(self, body: Body, held: RunHeldError | None) -> None:
         """Starts the newest undos that are owed, with no help from the body. After the last, the run ends."""
         journal, replay, state = body.journal, body.replay, self._state
-        replay.is_shielded, self._is_held = True, held is not None
+        replay.is_shielded = self._is_held = held is not None
         owed = (
             []
             if journal.open
@@ -313,6 +315,8 @@ class _Wake:
         ]
         failed = next((each for each in undos if each.status != "planned" and not each.repeats), None)
         if failed is None and (undos or journal.open):
+            if undos and not any(entry.undo_entry for entry in journal.order):
+                await self._store.arun(body.sender.bar_failed_steps())
             _ask_for_undos(replay, undos)
             return await self._suspend(body, Waiting(), keeps=False)
         if held is not None or journal.failing is None:
@@ -388,7 +392,7 @@ def dry_run(app: App, queue: str, id: str) -> Operation[RunHeldError | None]:
         return RunHeldError(
             f"this app has no workflow named {attempt.type!r}", "the app has no such workflow"
         )
-    silence_replayed_logs()
+    watch_bodies()
     body = _body_of(client, route.call, attempt, attempt.task, journal, now_ms)
     body.replay.is_quiet = True
     body.context.run(CURRENT.set, attempt)

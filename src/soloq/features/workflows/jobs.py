@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
+from soloq.errors import StoreError
 from soloq.store.connection.operation import Operation
+from soloq.store.operations.fail_fast import fail_fast
 from soloq.store.script import Script
 from soloq.store.store import Store
 
@@ -62,3 +65,14 @@ def stop_steps(store: Store, run_queue: str) -> Operation[None]:
     for job in (yield from store.command("ZRANGE", store.queue_key(run_queue, "run_jobs"), 0, -1)):
         if (found := Job(*msgspec.msgpack.decode(job))).kind != "cycle" and not found.subject:
             yield from release(store, run_queue, found)
+
+
+def stop_steps_elsewhere(store: Store, run_queue: str, run_id: str) -> Operation[None]:
+    """Do at once a cancelled run's jobs in other queues, since its own queue may have no worker."""
+    with suppress(StoreError):
+        found = yield from store.call(
+            _ROUND, store.queue_key(run_queue), {"action": "stopping", "id": run_id}
+        )
+        for queue in found[3] if found else ():
+            job = Job("stop", found[0].decode(), found[1], found[2], queue.decode())
+            yield from fail_fast(store, release(store, run_queue, job))

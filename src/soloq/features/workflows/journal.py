@@ -109,7 +109,8 @@ class Journal:
     signals_before_end = 0
     set_aside: Sequence[tuple[Signal, str]] = ()
     _failure: records.Repeat | None = None
-    _cleaned_up = False
+    cleaned_up = False
+    """Whether its body began a task after the failure that ended it."""
     _by_old_identity: dict[bytes, Entry] | None = None
 
     def __init__(self) -> None:
@@ -140,7 +141,7 @@ class Journal:
         """Whether going on is unsafe until an operator chooses to resume or to rewind."""
         if self.choice is not None or self.failing is not None:
             return False
-        return self._cleaned_up or any(
+        return self.cleaned_up or any(
             entry.repeats and entry.status in ("cleaned_up", "forgotten") for entry in self.order
         )
 
@@ -183,7 +184,7 @@ class Journal:
             else:
                 self._close_open("abandoned", record.at)
                 self._forget_from(0)
-                self.ended, self._cleaned_up = None, False
+                self.ended, self.cleaned_up = None, False
                 self._by_old_identity = None
         self.started = record
 
@@ -253,7 +254,7 @@ class Journal:
             entry = known[identity] = self.numbered[number]
             # Format 1 let a body ask in any order, and gave a repeated step a new id.
             entry.first_number, entry.task_id, entry.ordered = number, "", False
-        self.ended, self._failure, self._cleaned_up = None, None, False
+        self.ended, self._failure, self.cleaned_up = None, None, False
 
     def _attached(self, record: records.Attached) -> None:
         entry = self.numbered[record.number]
@@ -368,7 +369,7 @@ class Journal:
         if record.cleaned_up is None:
             position = min((entry.position for entry in entries), default=len(self.order))
             record = records.Repeat([], self._began_after(position), position, keeps_stop=True)
-        self._failure, self._cleaned_up = record, bool(record.cleaned_up)
+        self._failure, self.cleaned_up = record, bool(record.cleaned_up)
         self._make_optional(record.optional_from)
 
     def _began_after(self, position: int) -> bool:
@@ -416,7 +417,7 @@ class Journal:
         if failure is None or not record.keeps_open:
             # It ended with no word from its body, which may have been cleaning up.
             last = next((e for e in reversed(self.order) if e.asked.kind == "task"), None)
-            self._cleaned_up |= bool(last and last.asked.cleans_up) or (
+            self.cleaned_up |= bool(last and last.asked.cleans_up) or (
                 not record.keeps_open and self._began_after(first)
             )
 
@@ -435,7 +436,7 @@ class Journal:
         self.undos = sum(entry.undo is not None for entry in self.order)
 
     def _resumed(self, record: records.Resumed) -> None:
-        self.ended, self.choice, self._failure, self._cleaned_up = None, None, None, False
+        self.ended, self.choice, self._failure, self.cleaned_up = None, None, None, False
         if record.rewind_to is not None:
             self._forget_from(record.rewind_to)
             self._keep_signals(lambda signal: signal.position > self.signals_before_end)

@@ -31,6 +31,9 @@ def describe(kind: Kind, name: str) -> str:
 class Matcher:
     """An equal call matches the earliest entry that the body has not yet asked for."""
 
+    last_effect = 0
+    """The number of the newest step that the body had begun when it last cleaned up."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._matched = 0
@@ -56,6 +59,13 @@ class Matcher:
         self._matched -= entry.required
 
     def find(self, kind: Kind, names: Sequence[str], step: Step[Any] | None = None) -> Entry | None:
+        entry = self._find(kind, names, step)
+        # A run that was resumed after its clean-up, and has done more since, must clean up anew.
+        while entry and entry.number < self.last_effect and entry.asked.cleans_up and entry.status == "ok":
+            entry = self._find(kind, names, step)
+        return entry
+
+    def _find(self, kind: Kind, names: Sequence[str], step: Step[Any] | None) -> Entry | None:
         order, position = self._journal.order, self._next
         count = len(order)
         while position < count and order[position].matched:

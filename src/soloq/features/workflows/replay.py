@@ -96,6 +96,8 @@ class Replay(Asking):
             if is_from_asyncio(handled):
                 raise self.misuse(WRONG_AWAIT)
             self.blame.note_handling(handled)
+            if self.journal.epoch:
+                self.matcher.last_effect = self.blame.last_effect()
         if self.dropped:
             self.check_dropped(handled)
         if own is None:
@@ -137,13 +139,23 @@ class Replay(Asking):
             if entry.undo is None and not isinstance(undo, Step):
                 if entry.status != "ok":
                     continue
-                undo = undo(self._read(step, entry))
-                if not isinstance(undo, Step):
-                    raise self.misuse(
-                        f"the undo of step {step.name!r} must return a step, such as refund.run(...)"
-                    )
-                self.unawaited.pop(id(undo), None)
+                undo = self._make_undo(step, entry, undo)
             self.plan_undo(step, undo, is_joined=False)  # type: ignore[arg-type]
+
+    def _make_undo(self, step: Step[Any], entry: Entry, make: Callable[[Any], Any]) -> Step[Any]:
+        """If that fails, the run is held: it must neither go on nor end while it cannot undo the step."""
+        try:
+            if isinstance(undo := make(step.read(entry.data)), Step):
+                self.unawaited.pop(id(undo), None)
+                return undo
+            problem = "it must return a step, such as refund.run(...)"
+        except (Exception, Aborted) as error:
+            cause, self.abort = self.abort or error, None
+            problem = f"{type(cause).__name__}: {cause}"
+        summary = f"the undo function of {step.name!r} fails"
+        raise self.fail(
+            RunHeldError(f"{summary} for step {entry.number}: {problem}. Fix it and deploy.", summary)
+        )
 
     def _raise_stop(self, members: Sequence[Awaited[Any]]) -> NoReturn:
         self.plan_undos((*members, *self.started.values()))

@@ -10,6 +10,7 @@ from uuid import UUID
 import msgspec
 
 from soloq.errors import DuplicateTaskError, PayloadError, TaskNotFoundError, TaskStateError, UsageError
+from soloq.features.workflows import jobs
 from soloq.features.workflows.journal import Entry, Journal
 from soloq.features.workflows.records import Choice, Header, pack
 from soloq.features.workflows.values import encode_signal, signal_crc
@@ -93,6 +94,7 @@ def cancel(store: Store, queue: str, id: str, *, force: bool = False) -> Operati
         raise _no_run(queue, id)
     if not cancelled:
         raise TaskStateError(f"run {id!r} is {state}, so it cannot be cancelled")
+    yield from jobs.stop_steps_elsewhere(store, queue, id)
 
 
 def preview(journal: Journal, rewind_to: int | None = None) -> list[Entry]:
@@ -107,7 +109,13 @@ def preview(journal: Journal, rewind_to: int | None = None) -> list[Entry]:
     if position is None:
         position = 0 if journal.ended and journal.ended.outcome == "succeeded" else len(journal.order)
     shown = (entry for entry in journal.order if entry.asked.kind in ("task", "detached", "sleep", "signal"))
-    return [entry for entry in shown if entry.began and (entry.position >= position or entry.repeats)]
+    again = [entry for entry in shown if entry.began and (entry.position >= position or entry.repeats)]
+    # A clean-up that failed is reached again only if what it was for is not repeated.
+    return [
+        each
+        for each in again
+        if each.position >= position or again[0].asked.cleans_up or not each.asked.cleans_up
+    ]
 
 
 def run_again(store: Store, queue: str, id: str, *, rewind_to: int | None = None) -> Operation[None]:

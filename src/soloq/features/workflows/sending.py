@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from math import ceil
 from typing import Any
@@ -13,7 +14,7 @@ import msgspec
 from soloq.client.client import Client
 from soloq.client.handle import TaskHandle
 from soloq.client.prepare import checked, run_enqueue_hooks
-from soloq.errors import UsageError
+from soloq.errors import StoreError, UsageError
 from soloq.features.workflows import records
 from soloq.features.workflows import store as steps
 from soloq.features.workflows.asking import Outgoing, size_error
@@ -29,6 +30,7 @@ from soloq.store import messages
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH, MAX_BATCH_BYTES, PIN, SHIELDED, UNDOING
 from soloq.store.operations.enqueue import AdmitParams, admit_params_of, prepare_task
+from soloq.store.operations.fail_fast import fail_fast
 
 # An exchange settles up to MAX_BATCH runs, so each may bring only a few steps into it.
 MOST_IN_EXCHANGE = 3
@@ -372,6 +374,23 @@ class Sender:
                         given_up.append(number)
                 if given_up:
                     yield from steps.give_up(store, run, given_up)
+
+    def bar_failed_steps(self) -> Operation[None]:
+        """Once a run cleans up, running its failed or cancelled steps by hand would come too late."""
+        journal, store, ids = self._journal, self._client.store, dict[str, list[str]]()
+        for entry in journal.order:
+            asked = entry.asked
+            if (
+                asked.kind == "task"
+                and entry.status != "ok"
+                and entry.how == "created"
+                and not asked.cleans_up
+            ):
+                ids.setdefault(asked.queue, []).append(journal.id_of(entry))
+        for queue, its in ids.items():
+            # A shard that is down must not delay the undos.
+            with suppress(StoreError):
+                yield from fail_fast(store, steps.bar(store, queue, self.id, its))
 
     def stops_elsewhere(self) -> list[list[Any]]:
         """A step may reach its queue after it was told to stop, and a Go server retries a cancelled task."""

@@ -13,7 +13,7 @@ from soloq.app.routes import Route
 from soloq.errors import StoreError
 from soloq.features.workflows import jobs as run_jobs
 from soloq.features.workflows import step_delivery
-from soloq.features.workflows.bodies import Bodies, silence_replayed_logs
+from soloq.features.workflows.bodies import Bodies, watch_bodies
 from soloq.features.workflows.cycles import break_cycles
 from soloq.features.workflows.driver import Driver
 from soloq.store.operations.polling import poll_queues
@@ -55,7 +55,7 @@ class WorkflowService(Service):
 
     async def start(self) -> None:
         if self.context.app.has_workflows:
-            silence_replayed_logs()
+            watch_bodies()
 
     async def run(self) -> None:
         if not self.context.app.has_workflows:

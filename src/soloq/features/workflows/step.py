@@ -137,7 +137,7 @@ class Step(Awaited[R], gc=False):
             raise replay.misuse(f"call with_undo once for step {self.name!r}, and before it is awaited")
         if isinstance(undo, Step):
             replay.unawaited.pop(id(undo), None)
-        elif not callable(undo) or hasattr(undo, "definition") or inspect.iscoroutinefunction(undo):
+        elif not _takes_a_result(undo):
             raise replay.misuse(
                 f"with_undo takes a step, as in with_undo(refund.run(order)), or a function that returns "
                 "one, as in with_undo(lambda receipt: refund.run(receipt)). "
@@ -176,6 +176,13 @@ def new_restart(task: Task, names: Sequence[str]) -> Restart:
         )
     check_size(task, replay.max_payload)
     return Restart(replay, "join", task.type, task=task)
+
+
+def _takes_a_result(undo: Any) -> bool:
+    if not callable(undo) or hasattr(undo, "definition") or inspect.iscoroutinefunction(undo):
+        return False
+    code = undo.__code__ if inspect.isfunction(undo) else None
+    return code is None or bool(code.co_argcount or code.co_flags & inspect.CO_VARARGS)
 
 
 def _digest(form: bytes) -> bytes:

@@ -9,6 +9,7 @@ import msgspec
 
 from soloq.features.workflows.records import Attached
 from soloq.store.connection.operation import Operation
+from soloq.store.constants import MAX_BATCH
 from soloq.store.operations.enqueue import AdmitParams, list_queue
 from soloq.store.operations.memory import require_room
 from soloq.store.script import Script
@@ -150,3 +151,10 @@ def give_up(store: Store, run: RunAttempt, numbers: Sequence[int]) -> Operation[
     fields = [(run.run_id, run.token, number, "failed", "", "it was cancelled") for number in numbers]
     outcomes = [b"".join(map(msgspec.msgpack.encode, each)) for each in fields]
     yield from store.call(_RUN_QUEUE, store.queue_key(run.run_queue), {"action": "deliver"}, outcomes)
+
+
+def bar(store: Store, queue: str, run_id: str, ids: Sequence[str]) -> Operation[None]:
+    """Mark those that are archived, so that only their run can run them again."""
+    for start in range(0, len(ids), MAX_BATCH):
+        request = {"action": "bar", "run_id": run_id, "ids": ids[start : start + MAX_BATCH]}
+        yield from store.call(_COLLECT, store.queue_key(queue), request)

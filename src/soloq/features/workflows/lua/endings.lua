@@ -140,7 +140,7 @@ local function run_again(task, due, choice)
   local fields = message.open(task.id)
   fields[message.RETRIED], fields[message.COMPLETED_AT] = '', ''
   call('HSET', hash, 'msg', table.concat(fields))
-  if task.state == 'completed' then call('HDEL', hash, 'result') end
+  call('HDEL', hash, task.state == 'completed' and 'result' or 'barred_by')
   if not choice then return end
   call('HDEL', hash, 'needs_choice')
   local run = journal.load(task.id)
@@ -151,11 +151,12 @@ end
 -- For hooks.before_action().
 local function before_action(task, action, is_forced)
   local is_live = require('lifecycle/tasks').LIVE[task.state]
-  if is_live and is_forced then return end
+  if is_forced and action ~= 'run' then return end
   if is_live and (action == 'cancel' or action == 'archive') then return cancel(task, action) or nil end
   local run = journal.load(task.id)
   if not run then return end
-  if action == 'delete' then return is_live and run.live == 1 and 'live_run' or nil end
+  if action == 'delete' and is_live then return run.live == 1 and 'live_run' or nil end
+  if action == 'delete' then return run.phase == constants.UNDOING and 'owes_undo' or nil end
   if action ~= 'run' then return end
   if task.state == 'archived' and run.phase == constants.UNDOING then
     -- No deadline binds the undoing. If the key is taken, the caller finds that too.

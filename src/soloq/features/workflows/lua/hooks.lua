@@ -34,10 +34,18 @@ function hooks.settle(task, outcome, kind)
   return kind
 end
 
--- For an operator's action on a run. Returns nothing to leave the action to the caller, true if it is done or the
--- run will clean up and end itself, or the reason why the action is refused.
+-- For an operator's action on a run, or for running any task. Returns nothing to leave the action to the caller,
+-- true if it is done or the run will clean up and end itself, or why it is refused and perhaps a run's id.
 function hooks.before_action(task, action)
-  return require('workflows/endings').before_action(task, action, request.force)
+  local run_id = action == 'run' and task.state == 'archived' and call('HGET', TASK .. task.id, 'barred_by')
+  if run_id then return 'barred', run_id end
+  if task.run then return require('workflows/endings').before_action(task, action, request.force) end
+end
+
+-- Whether an archived run's undoing is not finished. Nothing but force may then remove it.
+function hooks.owes_undo(id)
+  local run = require('workflows/journal').load(id)
+  return run and run.phase == constants.UNDOING
 end
 
 -- For admit, with a task that has `using(signal=)`.
@@ -53,6 +61,7 @@ end
 -- Whether an archived task is a run. If so, the second value is its own retention.
 function hooks.is_run(id)
   if call('HEXISTS', TASK .. id, 'run') == 0 then return false end
+  if hooks.owes_undo(id) then return true, constants.PIN end
   local message = require('runtime/message')
   return true, message.read_number(call('HGET', TASK .. id, 'msg') or '', message.RETENTION)
 end

@@ -78,6 +78,14 @@ function actions.release()
   return require('workflows/release').range(request.kind, request.token, request.first, request.stop)
 end
 
+-- See hooks.before_action().
+function actions.bar()
+  for _, id in ipairs(request.ids) do
+    if call('HGET', TASK .. id, 'state') == 'archived' then call('HSET', TASK .. id, 'barred_by', request.run_id) end
+  end
+  return 0
+end
+
 -- Ends the watch `name`, and with `error` fails its step.
 function actions.drop()
   local entry = call('HGET', watches.INDEX, request.name)
