@@ -156,6 +156,7 @@ local function admit(new_task, msg)
   local id, name, group = new_task.id, new_task.name, new_task.group
   local same_id = new_task.chosen and not new_task.stored and tasks.load(id)
   local reuses = same_id and new_task.reuse and not tasks.LIVE[same_id.state]
+    and not (same_id.run and require('workflows/hooks').owes_undo(id))
   local refused, record, holder_state
   if name then refused, record, holder_state = examine_key(new_task, (reuses or new_task.stored) and id) end
   name = new_task.name
