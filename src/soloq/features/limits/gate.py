@@ -61,44 +61,48 @@ class Gate:
     async def run(self, task: Task, call_next: CallNext) -> Any:
         """Run the attempt with its permits, or end it so that its task waits in line."""
         attempt = cast(Attempt, CURRENT.get())
-        asks, limiters = (
-            self._asks(attempt, self._constant or self._applied.values_and_costs(task)),
+        acquisitions, limiters = (
+            self._acquisitions(attempt, self._constant or self._applied.values_and_costs(task)),
             self._limiters,
         )
         began = None
         try:
             while began is None:
-                for limiter, ask in zip(limiters, asks, strict=True):
-                    await limiter.ask(ask)
-                    if ask.place != GRANTED:
-                        refusal = self._refuse(attempt, asks, index := asks.index(ask))
+                for limiter, acquisition in zip(limiters, acquisitions, strict=True):
+                    await limiter.acquire(acquisition)
+                    if acquisition.place != GRANTED:
+                        refusal = self._refuse(
+                            attempt, acquisitions, index := acquisitions.index(acquisition)
+                        )
                         # Until Redis knows, the task could ask from another worker and block its own lane.
                         for earlier in limiters[:index]:
                             await earlier.given_back()
                         raise refusal
                 # A handler in this worker may have paused a limit while the grant was on its way.
-                if all(map(Limiter.is_current, limiters, asks)):
+                if all(map(Limiter.is_current, limiters, acquisitions)):
                     began = monotonic()
                 else:
-                    for limiter, ask in zip(limiters, asks, strict=True):
-                        limiter.give_back(ask)
-            COST_REPORTER.set(partial(self._report_cost, asks))
+                    for limiter, acquisition in zip(limiters, acquisitions, strict=True):
+                        limiter.give_back(acquisition)
+            COST_REPORTER.set(partial(self._report_cost, acquisitions))
             try:
                 return await call_next(task)
             except Exception as error:
                 if (snooze := find_error(error, Snooze)) and snooze.pause_limit:
-                    self._pause(snooze, asks)
+                    self._pause(snooze, acquisitions)
                 raise
         finally:
-            for limiter, ask in zip(limiters, asks, strict=True):
-                if ask.place == GRANTED and began is None:
-                    limiter.give_back(ask)
-                elif ask.place == GRANTED:
-                    limiter.release(ask, monotonic() - cast(float, began))
+            for limiter, acquisition in zip(limiters, acquisitions, strict=True):
+                if acquisition.place == GRANTED and began is None:
+                    limiter.give_back(acquisition)
+                elif acquisition.place == GRANTED:
+                    limiter.release(acquisition, monotonic() - cast(float, began))
 
-    def _asks(self, attempt: Attempt, values_and_costs: Sequence[tuple[Value, int]]) -> list[Acquisition]:
+    def _acquisitions(
+        self, attempt: Attempt, values_and_costs: Sequence[tuple[Value, int]]
+    ) -> list[Acquisition]:
         fair_key, priority = (attempt.fair_key, attempt.priority) if attempt.message.headers else (None, 0)
-        asks = []
+        acquisitions = []
         for index, (value, cost) in enumerate(values_and_costs, 1):
             params = None
             if fair_key or priority or cost != 1 or index < len(values_and_costs):
@@ -106,16 +110,20 @@ class Gate:
                 lane = _lane(fair_key, [f"{limit.name}}}{each.digest}" for limit, (each, _) in further])
                 params = WaiterParams(lane, max(-100, min(priority, 100)), cost)
             permit = permit_for(value.digest, attempt.claim.queue, attempt.id, self._worker_id, attempt.token)
-            asks.append(Acquisition(permit, value, params))
-        return asks
+            acquisitions.append(Acquisition(permit, value, params))
+        return acquisitions
 
-    def _refuse(self, attempt: Attempt, asks: Sequence[Acquisition], index: int) -> Exception:
-        refused, name = asks[index], self._applied.limits[index].name
+    def _refuse(self, attempt: Attempt, acquisitions: Sequence[Acquisition], index: int) -> Exception:
+        refused, name = acquisitions[index], self._applied.limits[index].name
         waits = refused.place is not None and refused.place > 0
-        for limiter, ask in zip(self._limiters[:index], asks, strict=False):
-            limiter.give_back(ask, stands_aside=waits, keeps_room=ask.was_overtaken and not refused.is_paused)
-        for limiter, ask in zip(self._limiters[index + 1 :], asks[index + 1 :], strict=True):
-            limiter.cancel_reservation(ask)
+        for limiter, acquisition in zip(self._limiters[:index], acquisitions, strict=False):
+            limiter.give_back(
+                acquisition,
+                stands_aside=waits,
+                keeps_room=acquisition.was_overtaken and not refused.is_paused,
+            )
+        for limiter, acquisition in zip(self._limiters[index + 1 :], acquisitions[index + 1 :], strict=True):
+            limiter.cancel_reservation(acquisition)
         if refused.place is None:
             return Snooze(RETRY_IN_OUTAGE)
         if refused.place == TOO_COSTLY:
@@ -128,12 +136,14 @@ class Gate:
             AttemptOutcome("limited", delay=milliseconds(_fallback_delay(attempt, refused.place)))
         )
 
-    def _report_cost(self, asks: Sequence[Acquisition], name: str, cost: int) -> None:
-        for limit, limiter, ask in zip(self._applied.limits, self._limiters, asks, strict=True):
+    def _report_cost(self, acquisitions: Sequence[Acquisition], name: str, cost: int) -> None:
+        for limit, limiter, acquisition in zip(
+            self._applied.limits, self._limiters, acquisitions, strict=True
+        ):
             if limit.name == name:
-                self._loop.call_soon_threadsafe(limiter.report_cost, ask, cost)
+                self._loop.call_soon_threadsafe(limiter.report_cost, acquisition, cost)
 
-    def _pause(self, snooze: Snooze, asks: Sequence[Acquisition]) -> None:
+    def _pause(self, snooze: Snooze, acquisitions: Sequence[Acquisition]) -> None:
         names = [limit.name for limit in self._applied.limits]
         chosen = getattr(snooze.pause_limit, "name", snooze.pause_limit)
         if chosen is not True and chosen not in names:
@@ -142,10 +152,13 @@ class Gate:
                 + validation.spelling_hint(str(chosen), names)
             )
         length = milliseconds(validation.seconds("Snooze's delay", snooze.delay))
-        for name, limiter, ask in zip(names, self._limiters, asks, strict=True):
+        for name, limiter, acquisition in zip(names, self._limiters, acquisitions, strict=True):
             if chosen in (True, name):
                 limiter.pause(
-                    ALL_VALUES if snooze.all_values or not ask.value.digest else ask.value.digest, length
+                    ALL_VALUES
+                    if snooze.all_values or not acquisition.value.digest
+                    else acquisition.value.digest,
+                    length,
                 )
 
 

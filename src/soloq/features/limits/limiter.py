@@ -31,14 +31,14 @@ class Limiter:
         self._background = Background(context.on_crash)
         self._loop = asyncio.get_running_loop()
         self._local = LocalQueue(limit.concurrent or 0, self._request_soon)
-        self._new_asks: list[Acquisition] = []
+        self._new: list[Acquisition] = []
         self._selected: list[Acquisition] = []
         self._released: dict[str, int] = {}
         self._unsent = PermitRequest.to(limit)
         self._unsent.checks = False
         self._to_check: list[str] = []
         self._await_give_backs: list[asyncio.Future[None]] = []
-        self._asked = self._pauses = 0
+        self._last_number = self._pauses = 0
         self._requesting: asyncio.Task[None] | None = None
         self._checking: asyncio.Task[None] | None = None
         self._wanted = False
@@ -54,55 +54,58 @@ class Limiter:
         """Whether the last value was a string, which tells what an operator's 42 means. None before any."""
         return isinstance(parse_label(self._last_label), str) if self._last_label else None
 
-    def ask(self, ask: Acquisition) -> asyncio.Future[None]:
-        """Ask for a permit. The future is done once `ask.place` has the answer."""
-        self._asked = ask.number = self._asked + 1
-        ask.answered = self._loop.create_future()
+    def acquire(self, acquisition: Acquisition) -> asyncio.Future[None]:
+        """Ask for a permit. The future is done once its `place` has the answer."""
+        self._last_number = acquisition.number = self._last_number + 1
+        acquisition.answered = self._loop.create_future()
         if self._is_unreachable:
             # The task must not keep a slot from others, whose queue may be on a shard that answers.
-            ask.answered.set_result(None)
+            acquisition.answered.set_result(None)
             self.check_soon()
-            return ask.answered
+            return acquisition.answered
         if self._limit.concurrent and not self.is_one_of_several:
-            ask.local_wait = self._local.local_wait(ask)
-        self._new_asks.append(ask)
+            acquisition.local_wait = self._local.local_wait(acquisition)
+        self._new.append(acquisition)
         self._request_soon()
-        return ask.answered
+        return acquisition.answered
 
-    def is_current(self, ask: Acquisition) -> bool:
+    def is_current(self, acquisition: Acquisition) -> bool:
         """Whether Redis knew of all this worker's pauses when it made the grant."""
-        return ask.pauses_sent == self._pauses
+        return acquisition.pauses_sent == self._pauses
 
-    def release(self, ask: Acquisition, run_time: float) -> None:
+    def release(self, acquisition: Acquisition, run_time: float) -> None:
         """Release the permit of an attempt that has ended."""
         if self._limit.concurrent:
             self._local.note_run_time(run_time)
-            self._release_permit(ask)
+            self._release_permit(acquisition)
 
-    def _release_permit(self, ask: Acquisition) -> None:
-        digest = ask.value.digest
-        self._unsent.release.append(ask.permit)
+    def _release_permit(self, acquisition: Acquisition) -> None:
+        digest = acquisition.value.digest
+        self._unsent.release.append(acquisition.permit)
         self._released[digest] = self._released.get(digest, 0) + 1
         self._request_soon()
 
-    def give_back(self, ask: Acquisition, *, stands_aside: bool = False, keeps_room: bool = False) -> None:
+    def give_back(
+        self, acquisition: Acquisition, *, stands_aside: bool = False, keeps_room: bool = False
+    ) -> None:
         """Return an unused permit. `stands_aside` means that its task now waits for a later limit."""
-        lane = ask.params.lane if stands_aside and ask.params else None
-        start = "{}:{}".format(*ask.start)
-        self._unsent.give_back.append(UnusedPermit(ask.permit, start, ask.cost, lane, keeps_room))
-        ask.place = None
-        self._release_permit(ask)
+        lane = acquisition.params.lane if stands_aside and acquisition.params else None
+        self._unsent.give_back.append(
+            UnusedPermit(acquisition.permit, acquisition.start, acquisition.cost, lane, keeps_room)
+        )
+        acquisition.place = None
+        self._release_permit(acquisition)
 
-    def report_cost(self, ask: Acquisition, cost: int) -> None:
+    def report_cost(self, acquisition: Acquisition, cost: int) -> None:
         """Charge a granted attempt this much, in place of what it has been charged so far."""
-        if cost != ask.cost:
-            self._unsent.costs.append((ask.value.digest, "{}:{}".format(*ask.start), ask.cost, cost))
-            ask.reported_cost = cost
+        if cost != acquisition.cost:
+            self._unsent.costs.append((acquisition.value.digest, acquisition.start, acquisition.cost, cost))
+            acquisition.reported_cost = cost
             self._request_soon()
 
-    def cancel_reservation(self, ask: Acquisition) -> None:
+    def cancel_reservation(self, acquisition: Acquisition) -> None:
         """Cancel any reservation of a task that an earlier limit has refused."""
-        self._unsent.cancel.append(ask.permit)
+        self._unsent.cancel.append(acquisition.permit)
         self._request_soon()
 
     def given_back(self) -> asyncio.Future[None]:
@@ -163,12 +166,12 @@ class Limiter:
         try:
             while self._wanted:
                 self._wanted = False
-                request, asks = self._next_request()
+                request, acquisitions = self._next_request()
                 served = [] if self._unsent.give_back else _take_batch(self._await_give_backs)
                 self._wanted |= bool(self._await_give_backs)
                 returns = request.release or request.give_back or request.cancel or request.gone
-                if asks or returns or request.checks or request.pauses or request.costs:
-                    await self._send(request, asks)
+                if acquisitions or returns or request.checks or request.pauses or request.costs:
+                    await self._send(request, acquisitions)
                 for future in served:
                     if not future.done():
                         future.set_result(None)
@@ -186,40 +189,49 @@ class Limiter:
         request.reserves_ahead = bool(request.release) and self._local.is_quick and not self.is_one_of_several
         if not unsent.release:
             request.give_back = _take_batch(unsent.give_back)
-        # An attempt may ask again for the permit that it gave back, so the asks go last.
+        # An attempt may ask again for the permit that it gave back, so acquisitions go last.
         if unsent.release or unsent.gone or unsent.cancel or unsent.give_back or unsent.costs:
             request.checks |= not request.release
             self._wanted = True
             return request, []
-        self._selected += self._local.select(self._new_asks, self._released)
-        self._new_asks, self._released = [], {}
-        asks = [ask for ask in _take_batch(self._selected) if not ask.answered.done()]
+        self._selected += self._local.select(self._new, self._released)
+        self._new, self._released = [], {}
+        acquisitions = [
+            acquisition for acquisition in _take_batch(self._selected) if not acquisition.answered.done()
+        ]
         self._wanted = bool(self._selected)
-        request.acquire, request.local_wait = [ask.permit for ask in asks], [ask.local_wait for ask in asks]
-        request.tasks = {index: ask.params for index, ask in enumerate(asks, 1) if ask.params}
-        for value in {ask.value for ask in asks}:
+        request.acquire, request.local_wait = (
+            [acquisition.permit for acquisition in acquisitions],
+            [acquisition.local_wait for acquisition in acquisitions],
+        )
+        request.tasks = {
+            index: acquisition.params
+            for index, acquisition in enumerate(acquisitions, 1)
+            if acquisition.params
+        }
+        for value in {acquisition.value for acquisition in acquisitions}:
             request.values[value.digest] = value[1:]
             self._last_label = value.label
-        return request, asks
+        return request, acquisitions
 
-    async def _send(self, request: PermitRequest, asks: list[Acquisition]) -> None:
+    async def _send(self, request: PermitRequest, acquisitions: list[Acquisition]) -> None:
         pauses = self._pauses
         try:
             reply = await self._store.arun(limits.send(self._store, self._limit.name, request))
         except StoreError as error:
             self._health.failed(error)
             self._unsent.pauses = request.pauses | self._unsent.pauses
-            for ask in asks:
+            for acquisition in acquisitions:
                 # It may have been granted.
-                self.release(ask, float("inf"))
-            for ask in (*asks, *self._selected, *self._new_asks):
-                if not ask.answered.done():
-                    ask.answered.set_result(None)
-            self._is_unreachable, self._selected, self._new_asks = True, [], []
+                self.release(acquisition, float("inf"))
+            for acquisition in (*acquisitions, *self._selected, *self._new):
+                if not acquisition.answered.done():
+                    acquisition.answered.set_result(None)
+            self._is_unreachable, self._selected, self._new = True, [], []
             self._set_timer(RETRY_IN_OUTAGE)
             return
         self._is_unreachable = False
-        self._answer(asks, reply, pauses)
+        self._answer(acquisitions, reply, pauses)
         if reply.permits_to_check:
             self._to_check += reply.permits_to_check
             self._checking = self._checking or self._background.spawn(self._check_while_wanted())
@@ -228,23 +240,23 @@ class Limiter:
         else:
             self.check_soon()
 
-    def _answer(self, asks: list[Acquisition], reply: PermitReply, pauses: int) -> None:
+    def _answer(self, acquisitions: list[Acquisition], reply: PermitReply, pauses: int) -> None:
         for index in reply.overtaken:
-            asks[index - 1].was_overtaken = True
-        for index, (ask, place) in enumerate(zip(asks, reply.places, strict=True), 1):
+            acquisitions[index - 1].was_overtaken = True
+        for index, (acquisition, place) in enumerate(zip(acquisitions, reply.places, strict=True), 1):
             if place == GRANTED:
-                ask.start, ask.pauses_sent = (reply.time, index), pauses
+                acquisition.start, acquisition.pauses_sent = f"{reply.time}:{index}", pauses
             elif place in (WAIT_LOCALLY, WAIT_LOCALLY_RESERVED):
-                self._local.keep(ask, place)
+                self._local.keep(acquisition, place)
                 continue
             else:
-                ask.is_paused = ask.value.digest in reply.paused
-                self._local.note_line(ask.value.digest)
-            if not ask.answered.done():
-                ask.place = place
-                ask.answered.set_result(None)
+                acquisition.is_paused = acquisition.value.digest in reply.paused
+                self._local.note_line(acquisition.value.digest)
+            if not acquisition.answered.done():
+                acquisition.place = place
+                acquisition.answered.set_result(None)
             elif place == GRANTED:
-                self.give_back(ask)
+                self.give_back(acquisition)
 
     async def _check_while_wanted(self) -> None:
         try:

@@ -31,8 +31,8 @@ class Acquisition:
     first_tick: int | None = None
     pauses_sent = 0
     """How many pauses the worker had sent by the time of the grant."""
-    start: tuple[str, int] = ("", 0)
-    """The time of the call that granted it, and its index there. They name its start."""
+    start = ""
+    """Once it is granted, its name among the rate's starts."""
     reported_cost: int | None = None
     was_overtaken = False
     is_paused = False
@@ -58,7 +58,7 @@ class LocalQueue:
         self._quick = min(concurrent * _QUICK_FOR_EACH_PERMIT, _TICK)
         # Up for each quick attempt and down for each slow one. One slow batch must not tip it.
         self._quickness, self._most_quickness = 0, 16 + 4 * min(concurrent, 500)
-        self._asks: dict[str, list[Acquisition]] = {}
+        self._acquisitions: dict[str, list[Acquisition]] = {}
         self._without_line: set[str] = set()
         self._moved: set[str] = set()
         self._due: list[Acquisition] = []
@@ -70,13 +70,13 @@ class LocalQueue:
         """Whether attempts have been seen to end quickly."""
         return self._quickness > 0
 
-    def local_wait(self, ask: Acquisition) -> int:
+    def local_wait(self, acquisition: Acquisition) -> int:
         """Only the line knows fair turns and priorities, so such tasks need a reservation first."""
         if self._quickness < -self._most_quickness // 2:
             return LOCAL_WAIT_NEVER
         return (
             LOCAL_WAIT_IF_RESERVED
-            if ask.params and (ask.params.lane or ask.params.priority)
+            if acquisition.params and (acquisition.params.lane or acquisition.params.priority)
             else LOCAL_WAIT_IF_FIRST
         )
 
@@ -91,32 +91,32 @@ class LocalQueue:
         """Those to send now, in order. A new one that would only be told to wait here is not sent."""
         chosen, self._due = self._due, []
         for digest, count in released.items():
-            if asks := self._asks.get(digest):
+            if acquisitions := self._acquisitions.get(digest):
                 # One more finds room that another worker has left.
-                chosen += asks[: count + 1]
-                del asks[: count + 1]
+                chosen += acquisitions[: count + 1]
+                del acquisitions[: count + 1]
                 self._moved.add(digest)
-        for ask in new:
-            digest = ask.value.digest
-            if digest not in self._without_line or not self._asks.get(digest):
-                chosen.append(ask)
-            elif ask.local_wait == LOCAL_WAIT_IF_FIRST:
-                ask.first_tick = self._ticks
-                self._asks[digest].append(ask)
+        for acquisition in new:
+            digest = acquisition.value.digest
+            if digest not in self._without_line or not self._acquisitions.get(digest):
+                chosen.append(acquisition)
+            elif acquisition.local_wait == LOCAL_WAIT_IF_FIRST:
+                acquisition.first_tick = self._ticks
+                self._acquisitions[digest].append(acquisition)
             else:
-                chosen += *self._asks.pop(digest), ask
+                chosen += *self._acquisitions.pop(digest), acquisition
         return chosen
 
-    def keep(self, ask: Acquisition, answer: int) -> None:
+    def keep(self, acquisition: Acquisition, answer: int) -> None:
         """Keep an acquisition that Redis has told to wait here."""
-        digest = ask.value.digest
-        asks = self._asks.setdefault(digest, [])
-        asks.append(ask)
-        if len(asks) > 1 and asks[-2].number > ask.number:
-            asks.sort(key=attrgetter("number"))
+        digest = acquisition.value.digest
+        acquisitions = self._acquisitions.setdefault(digest, [])
+        acquisitions.append(acquisition)
+        if len(acquisitions) > 1 and acquisitions[-2].number > acquisition.number:
+            acquisitions.sort(key=attrgetter("number"))
         (self._without_line.add if answer == WAIT_LOCALLY else self._without_line.discard)(digest)
-        if ask.first_tick is None:
-            ask.first_tick = self._ticks
+        if acquisition.first_tick is None:
+            acquisition.first_tick = self._ticks
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
 
@@ -127,24 +127,24 @@ class LocalQueue:
             self._send_again(digest)
 
     def _send_again(self, digest: str) -> None:
-        self._due += self._asks.pop(digest, [])
+        self._due += self._acquisitions.pop(digest, [])
         self._on_due()
 
     def _tick(self) -> None:
         self._ticks += 1
-        for digest, asks in list(self._asks.items()):
-            if not asks:
-                del self._asks[digest]
-            elif self._ticks - (asks[0].first_tick or 0) >= _MOST_TICKS:
+        for digest, acquisitions in list(self._acquisitions.items()):
+            if not acquisitions:
+                del self._acquisitions[digest]
+            elif self._ticks - (acquisitions[0].first_tick or 0) >= _MOST_TICKS:
                 self._quickness = -self._most_quickness
-                for ask in asks:
-                    ask.local_wait = LOCAL_WAIT_NEVER
+                for acquisition in acquisitions:
+                    acquisition.local_wait = LOCAL_WAIT_NEVER
                 self._send_again(digest)
             elif digest not in self._moved:
                 self._send_again(digest)
         self._moved.clear()
-        self._without_line &= self._asks.keys()
-        self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick) if self._asks else None
+        self._without_line &= self._acquisitions.keys()
+        self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick) if self._acquisitions else None
 
     def close(self) -> None:
         """Stop the timer."""

@@ -12,7 +12,7 @@ from typing import Any, cast
 from soloq.errors import UsageError
 from soloq.features.schedules import cron, definition
 from soloq.features.schedules.schedule import Schedule
-from soloq.features.schedules.store import DUE, INDEX
+from soloq.features.schedules.store import DUE, INDEX, LISTING
 from soloq.features.schedules.values import ScheduleEntry, ScheduleEvent, SkipReason
 from soloq.model.durations import duration_text
 from soloq.model.options import DEFAULTS, Options
@@ -29,7 +29,6 @@ from soloq.store.script import Script
 from soloq.store.store import Store
 
 _SEARCH = Script("schedules/search", writes=False)
-_UNLIST = Script("schedules/unlist")
 _OVERDUE_AFTER = 10
 _STATE_FIELDS = "last", "next", "tick", "enqueued", "paused", "skipped", "skip_tick", "skip_reason"
 _NEVER = datetime.min.replace(tzinfo=UTC)
@@ -249,8 +248,8 @@ def history(store: Store, entry_id: str, start: int, size: int) -> Operation[Pag
 
 def forget(store: Store, entry_id: str) -> Operation[bool]:
     """Delete a schedule's listing. Returns whether it had one."""
-    request = {"names": [entry_id], "cutoff": cron.NEVER}
-    return bool((yield from store.call(_UNLIST, store.global_key(INDEX), request)))
+    request = {"action": "unlist", "names": [entry_id], "cutoff": cron.NEVER}
+    return bool((yield from store.call(LISTING, store.global_key(INDEX), request)))
 
 
 def spec_text(schedule: Schedule) -> str:

@@ -16,21 +16,16 @@ from zlib import crc32
 from soloq.features.schedules import cron
 from soloq.features.schedules.inspection import asynq_options, spec_text
 from soloq.features.schedules.schedule import Schedule
-from soloq.features.schedules.store import INDEX, RETENTION_MS, Registration, kept_for
+from soloq.features.schedules.store import INDEX, LISTING, RETENTION_MS, Registration, kept_for
 from soloq.features.schedules.timetable import TrackedSchedule
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
 from soloq.store.messages import SchedulerEntry, timestamp_fields
 from soloq.store.operations.reading import now as store_time
 from soloq.store.operations.reading import read_each, text
-from soloq.store.script import Script
 from soloq.store.store import Store
 
 log = logging.getLogger("soloq.worker")
-
-_LIST = Script("schedules/list")
-_FAMILY = Script("schedules/family")
-_UNLIST = Script("schedules/unlist")
 
 ENTRY_SECONDS = 30
 """How long Asynq's entry lasts. Processes renew it three times as often."""
@@ -104,9 +99,14 @@ class Listing:
                 version = int(known.pop("", 0))
                 fields = [*chain.from_iterable(_assign_states(known, names, version).items())]
                 for step, start in enumerate(range(0, len(fields), 2 * MAX_BATCH)):
-                    request = {"family": family, "version": version + step, "ttl": RETENTION_MS}
+                    request = {
+                        "action": "assign",
+                        "family": family,
+                        "version": version + step,
+                        "ttl": RETENTION_MS,
+                    }
                     request["fields"] = fields[start : start + 2 * MAX_BATCH]
-                    if not (yield from store.call(_FAMILY, base, request)):
+                    if not (yield from store.call(LISTING, base, request)):
                         break
                 else:
                     users = Counter(known.values())
@@ -130,9 +130,9 @@ class Listing:
             for each in schedules
         ]
         fingerprint = b" ".join(sorted(self._checksums)[:_FINGERPRINT_SIZE]).decode()
-        request = {"rows": rows, "app": fingerprint, "entry_seconds": ENTRY_SECONDS}
+        request = {"action": "list", "rows": rows, "app": fingerprint, "entry_seconds": ENTRY_SECONDS}
         blobs = [blob for each in schedules for blob in (_asynq_entry(each, now), each.definition)]
-        yield from store.call(_LIST, base, request, blobs)
+        yield from store.call(LISTING, base, request, blobs)
         expires = now // 1000 + ENTRY_SECONDS
         members = [part for each in schedules for part in (expires, f"{base}entry:{each.schedule.name}")]
         yield from store.scatter(
@@ -158,7 +158,11 @@ class Listing:
                 else:
                     self._foreign.add(candidate)
             if removed and (
-                count := (yield from store.call(_UNLIST, base, {"names": removed, "cutoff": cutoff}))
+                count := (
+                    yield from store.call(
+                        LISTING, base, {"action": "unlist", "names": removed, "cutoff": cutoff}
+                    )
+                )
             ):
                 log.info("unlisted %d schedules that this app no longer declares", count)
 

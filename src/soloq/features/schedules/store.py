@@ -20,6 +20,7 @@ from soloq.store.store import Store
 
 _TICK = Script("schedules/tick", replicated=True)
 _TICK_WITH_TASKS = Script("schedules/tick", replicated=True, adds_tasks=True)
+LISTING = Script("schedules/listing")
 
 INDEX = "schedulers:{soloq}:"
 """The start of the keys that know every schedule's name and queue. Its ticks are in that queue's slot."""
