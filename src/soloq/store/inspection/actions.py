@@ -85,6 +85,15 @@ def _error(verb: str, queue: str, id: str, reason: bytes, other: bytes, stored: 
             f"{cannot}: it is {state}, and its work would be done twice. If you mean that, name the state: "
             f'state="{state}", or --state {state}.'
         )
+    if reason == b"barred":
+        return TaskStateError(
+            f"{cannot}: it is a step of workflow run {text(other)!r}, which has cleaned up since, perhaps "
+            "with a refund. Run that run again instead."
+        )
+    if reason == b"owes_undo":
+        return TaskStateError(
+            f"{cannot}: it is a workflow run whose undoing is not finished. Run it again, or use force."
+        )
     if reason == b"live_run":
         return TaskStateError(
             f"{cannot}: it is a workflow run that has not ended, and would not clean up. Cancel it first, "

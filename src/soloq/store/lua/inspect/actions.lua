@@ -136,10 +136,13 @@ local function apply(task, take_out)
   budget.spend_on_bytes(contents.size_of(task.id))
   if not request.allowed[task.state] then return admit.conflict('state', task.id) end
   if is_being_aggregated(task) then return admit.conflict('aggregated', task.id) end
-  local answer = task.run and require('workflows/hooks').before_action(task, request.action)
+  local answer, run_id
+  if task.run or request.action == 'run' then
+    answer, run_id = require('workflows/hooks').before_action(task, request.action)
+  end
   task.ends_later = answer == true or task.state == 'active'
   if answer == true then return nil, tasks.state_of(task.id) == task.state end
-  if answer then return admit.conflict(answer, task.id) end
+  if answer then return admit.conflict(answer, run_id or task.id) end
   return by_name[request.action](task, take_out or unlist)
 end
 
