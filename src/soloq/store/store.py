@@ -139,6 +139,11 @@ class Store:
                 store.close()
                 store._opened = sessions.get(store, {})
 
+    @property
+    def is_redirected(self) -> bool:
+        """Whether the test kit's store stands in for this one."""
+        return any(self._settings.url in replaced for replaced, _ in _redirections)
+
     def _open(self) -> Session:
         for replaced, url in reversed(_redirections):
             if self._settings.url in replaced:
