@@ -42,7 +42,7 @@ class StreamService(Service):
                 unsent = attempt.emitted = _Unsent(self, attempt)
             if (writer := self.writers.get(attempt.queue)) is None:
                 writer = self.writers[attempt.queue] = _Writer(self, attempt.queue)
-                writer.start()
+                threading.Thread(target=writer.run, name="soloq-streams", daemon=True).start()
             writer.add(unsent, event)
 
     async def close(self) -> None:
@@ -89,11 +89,10 @@ class _Unsent:
                 self.service.loop.call_soon_threadsafe(self.waiter.set)
 
 
-class _Writer(threading.Thread):
+class _Writer:
     """The service's lock guards all of it. Events that come during one call to Redis share the next."""
 
     def __init__(self, service: StreamService, queue: str) -> None:
-        super().__init__(name="soloq-streams", daemon=True)
         self._service = service
         self._context = service.context
         self._store = service.context.app.client.store
