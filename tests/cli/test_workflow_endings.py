@@ -5,8 +5,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 
 from soloq import App, flow
+from soloq.cli import main
 from tests.support.sample_orders import Orders
 
 
@@ -24,7 +26,8 @@ def test_an_undone_run_shows_its_undos_and_keeps_them_once_it_is_run_again(soloq
     )
 
     orders.broken.clear()
-    assert "run again: charge (undone), ship (failed)" in soloq("workflow retry order").stdout
+    assert "All its undos have run.\n" in shown
+    assert "run again: charge (undone), ship (failed)" in soloq("workflow retry order --yes").stdout
     orders.drain()
     assert orders.ledger == ["charge", "refund", "charge", "ship"]
     stages = soloq.json("workflow inspect order")["stages"]
@@ -35,23 +38,49 @@ def test_an_undone_run_shows_its_undos_and_keeps_them_once_it_is_run_again(soloq
     assert [step["name"] for step in soloq.json("workflow steps order")] == ["charge", "ship"]
 
 
-def test_a_failed_undo_is_named_and_running_again_only_finishes_it(soloq, orders):
+@pytest.mark.parametrize("command", ["retry", "resume"])
+def test_a_failed_undo_is_named_and_running_again_only_finishes_it(soloq, orders, command):
     orders.broken |= {"ship", "refund"}
     orders.start("undoing")
     assert "undo failed" in soloq("workflow list -s failed").stdout
-    assert "only finishes the undoing" in soloq("workflow inspect order").stdout
+    assert "Undos still to run: refund." in soloq("workflow inspect order").stdout
 
     orders.broken.clear()
-    assert "to finish its undoing" in soloq("workflow retry order").stdout
+    assert "to finish its undoing" in soloq(f"workflow {command} order").stdout
+    orders.drain()
+    # A script that repeats the command must not charge again.
+    assert "charge (undone)" in soloq(f"workflow {command} order", exits=2).stderr
     orders.drain()
     assert orders.ledger == ["charge", "refund"]
+
+
+def test_a_step_that_has_no_undo_is_named_and_is_not_repeated_unasked(soloq, orders):
+    orders.start("shipping_first").cancel()
+    orders.drain()
+    assert "Not undone, since they have no undo: ship." in soloq("workflow inspect order").stdout
+    assert "1 step that succeeded" in soloq("workflow retry order", exits=2).stderr
+    orders.drain()
+    assert orders.ledger == ["charge", "ship", "refund"]
+
+
+def test_a_forced_end_names_the_undos_that_it_skipped(soloq, orders):
+    orders.start("waiting")
+    assert "“default” has no worker" in soloq("workflow cancel order").stdout
+    soloq("workflow cancel order --force")
+    assert "these undos have not run: refund." in soloq("workflow inspect order").stdout
+    run = soloq.json("workflow inspect order")
+    assert (run["undos_left"], run["undos_done"], orders.ledger) == ({"refund": 1}, 0, ["charge"])
 
 
 @pytest.mark.parametrize(
     ("command", "repeated", "effects"),
     [
         ("resume order", "ship (failed).", ["ship"]),
-        ("rewind order 0", "charge (succeeded), ship (failed), refund (succeeded).", ["charge", "ship"]),
+        (
+            "rewind order 0",
+            "charge (succeeded), ship (failed), refund (succeeded as clean-up).",
+            ["charge", "ship"],
+        ),
     ],
 )
 def test_after_its_own_clean_up_a_run_needs_a_choice(soloq, orders, command, repeated, effects):
@@ -70,6 +99,20 @@ def test_after_its_own_clean_up_a_run_needs_a_choice(soloq, orders, command, rep
     assert orders.ledger == ["charge", "refund", *effects]
 
 
+@pytest.mark.parametrize(
+    ("typed", "effects"), [("maybe\nresume\n", ["ship"]), ("\nrewind\n", ["charge", "ship"]), ("", [])]
+)
+def test_a_terminal_is_asked_how_to_go_on(url, orders, monkeypatch, typed, effects):
+    orders.broken.add("ship")
+    orders.start("cleaning")
+    orders.broken.clear()
+    monkeypatch.setattr("soloq.cli.actions.sys", SimpleNamespace(stdin=SimpleNamespace(isatty=lambda: True)))
+    asked = CliRunner().invoke(main, ["workflow", "retry", "order", "--url", url], input=typed)
+    assert "Resuming runs again: ship (failed)." in asked.stderr
+    orders.drain()
+    assert orders.ledger == ["charge", "refund", *effects]
+
+
 def test_a_held_run_is_listed_and_a_cancel_undoes_it(app, soloq, orders):
     orders.hold()
     assert re.search("order .* is held.* RunHeldError", soloq("workflow list -s held").stdout)
@@ -79,6 +122,8 @@ def test_a_held_run_is_listed_and_a_cancel_undoes_it(app, soloq, orders):
     soloq("workflow cancel order")
     orders.drain()
     assert orders.ledger == ["charge", "refund"]
+    assert "was cancelled, and is held" in soloq("workflow list -s held").stdout
+    assert "All its undos have run." in soloq("workflow inspect order").stdout
     soloq("workflow cancel order --force")
     assert app.inspector.run_counts()["default"] == {"live": 0, "held": 0, "failed": 1, "completed": 0}
 

@@ -29,6 +29,6 @@ def test_a_runs_screen_shows_what_was_undone(app):
         await terminal.shows("Found 1 task")
         await terminal.press("enter")
         await terminal.shows("refund (undoes step 0)")
-        await terminal.shows("An undo failed")
+        await terminal.shows("Undos still to run: refund")
 
     watch(app.inspector, scene)

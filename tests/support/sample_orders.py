@@ -39,7 +39,11 @@ class Orders:
             await flow.signal("packed")
             await self.ship.run()
 
-        bodies = undoing, cleaning, waiting
+        async def shipping_first() -> None:
+            await undoing()
+            await flow.signal("delivered")
+
+        bodies = undoing, cleaning, waiting, shipping_first
         self._workflows = {
             body.__name__: app.workflow(name=body.__name__, retention=600)(body) for body in bodies
         }

@@ -63,25 +63,23 @@ def list_runs(
     inspector: Inspector, state: Any, queue: str | None, page: int, size: int, as_json: bool, **where: Any
 ) -> None:
     """List the runs that have started, newest first."""
-    from soloq.features.workflows import inspection
+    from soloq.features.workflows.rows import rows
 
     is_search = any(where.values())
     state = state or ("all" if is_search else "live")
     found = _read(lambda **window: inspector.runs(queue, state, **where, **window), page, size)
     if as_json:
         return output.print_json(found)
-    stalled = inspector.store.run(inspection.stalled(inspector.store, (run.queue for run in found)))
     detail = "error" if state in ("failed", "held") else "payload"
-    rows = [
+    table = [
         [
-            *(run.id, run.queue, run.type, runs.progress(run)),
-            runs.row_of(run, inspector.timeline, stalled).standing,
+            *(run.id, run.queue, run.type, runs.progress(run), standing),
             runs.error_line(display.last_error(run)) if detail == "error" else run.payload,
         ]
-        for run in found
+        for run, standing, _ in inspector.store.run(rows(inspector.store, found))
     ]
     empty = f"No {'' if state == 'all' else f'{state} '}runs{' match' * is_search}."
-    return output.print_table(["id", "queue", "type", "steps", "status", detail], rows, empty, cut=[detail])
+    return output.print_table(["id", "queue", "type", "steps", "status", detail], table, empty, cut=[detail])
 
 
 def _stage_row(stage: Stage) -> list[object]:
@@ -117,7 +115,8 @@ def inspect(inspector: Inspector, as_json: bool, **given: Any) -> None:
             "ID": task.id,
             "Queue": task.queue,
             "Type": task.type,
-            "State": f"{runs.run_state(run)} ({runs.standing(run)})",
+            "State": runs.run_state(run),
+            "Status": None if task.ended else runs.standing(run),
             "Started": run.started_at,
             "Ended": run.ended_at,
             "Restarts": run.restarts or None,

@@ -11,9 +11,10 @@ from starlette.responses import Response
 
 from soloq.errors import QueueNotFoundError, TaskNotFoundError
 from soloq.features.limits.blockers import with_limits_named
-from soloq.features.workflows import inspection, run_lists
 from soloq.features.workflows import presentation as runs
+from soloq.features.workflows import run_lists
 from soloq.features.workflows.actions import RunActions
+from soloq.features.workflows.rows import rows
 from soloq.features.workflows.timeline import Stage, StepInfo, Timeline
 from soloq.info import TaskInfo
 from soloq.inspector.live_search import MATCHES_KEPT
@@ -105,13 +106,12 @@ def overview(request: DashboardRequest) -> Response:
     else:
         paging = request.paging(totals[which], _RUNS)
         found = listed(request, which, size=_RUNS, cursor=paging.start).items if totals[which] else []
-    stalled = store.run(inspection.stalled(store, (task.queue for task in found)))
     return request.page(
         "runs.html",
         "workflows",
         which=which,
         totals=totals,
-        rows=[runs.row_of(task, request.inspector.timeline, stalled) for task in found],
+        rows=store.run(rows(store, found)),
         paging=paging,
         search=search,
         age=age,

@@ -222,4 +222,4 @@ def test_a_cancelled_run_says_how_far_its_ending_has_got(app, drain, kit):
     drain()
     assert standing()[0] is None
     stages = app.inspector.timeline("default", run.id).stages
-    assert [presentation.stage_marks(stage) for stage in stages] == [["undone"], [], [], ["undo"]]
+    assert [presentation.stage_marks(stage) for stage in stages] == [["undone"], [], ["clean-up"], ["undo"]]

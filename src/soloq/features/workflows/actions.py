@@ -14,6 +14,8 @@ from soloq.features.workflows.timeline import StepInfo, Timeline
 from soloq.presentation import display
 from soloq.presentation.actions import quoted
 
+_CLEANED_UP = "This run has run clean-up of its own, such as a refund. Resuming does not take that back."
+
 
 def _name(id: str) -> str:
     return f"run {quoted(display.short_id(id))}"
@@ -38,10 +40,8 @@ def _unawaited(run: Timeline, name: str) -> Question:
 
 
 def _repeat_warning(steps: list[StepInfo]) -> str:
-    count = sum(step.kind == "task" and step.state == "succeeded" and not step.undone for step in steps)
-    return (
-        f"{display.count(count, 'step')} that succeeded, with no undo since, will run again." if count else ""
-    )
+    count = sum(s.kind == "task" and s.state == "succeeded" and not (s.undone or s.cleans_up) for s in steps)
+    return f"{display.count(count, 'step')} that succeeded, with no undo since, will run again." * bool(count)
 
 
 class RunActions(Actions):
@@ -78,30 +78,19 @@ class RunActions(Actions):
         else:
             effect = "Its own steps are told to stop. Once they have, it cleans up and runs its undos."
             self.ask(Question("Cancel run", f"Cancel {_name(id)}?", effect, caution=Caution.CLICK))
+        stalls = "".join(f" {each}" for each in runs.stalls(self.inspector.timeline(queue, id, last=1)))
         self.inspector.cancel_run(queue, id, force=force)
-        after = ", with no further clean-up." if force else ". It ends once it has cleaned up."
+        after = ", with no further clean-up." if force else f". It ends once it has cleaned up.{stalls}"
         return _done(queue, id, f"Cancelled {_name(id)}{after}")
 
     def retry(self, queue: str, id: str) -> Done:
-        """Run a failed or cancelled run again. A step that succeeded is repeated only if it was undone."""
+        """Run a failed or cancelled run again. It asks first if that would repeat work, as after an undo."""
         run = self._archived(queue, id)
-        if run.needs_choice:
-            return self._choose(queue, id)
-        if run.phase == "undo failed":
-            self.inspector.run_task(queue, id, state="archived")
-            return _done(queue, id, f"Queued {_name(id)} to finish its undoing.")
-        steps = self.inspector.steps_to_repeat(queue, id)
-        if any(step.state == "succeeded" for step in steps):
-            self._confirm(run, "Run again", f"Run {_name(id)} again?", steps, Caution.PERSON)
-        self.inspector.run_task(queue, id, state="archived")
-        return _queued(queue, id, steps)
+        return self._choose(queue, id) if run.needs_choice else self._resume(run)
 
     def resume(self, queue: str, id: str) -> Done:
         """Go on from where a run failed, even though it has run clean-up of its own."""
-        run, steps = self._archived(queue, id), self.inspector.steps_to_repeat(queue, id)
-        self._confirm(run, "Resume", f"Resume {_name(id)} where it failed?", steps, Caution.COMMAND)
-        self.inspector.resume_run(queue, id)
-        return _queued(queue, id, steps)
+        return self._resume(self._archived(queue, id))
 
     def rewind(self, queue: str, id: str, step: int) -> Done:
         """Run a run that has ended again from step number STEP. It first shows what would run again."""
@@ -109,7 +98,7 @@ class RunActions(Actions):
         if not run.task.ended:
             raise TaskStateError(f"run {id!r} has not ended, so it cannot be rewound. Cancel it first.")
         steps = self.inspector.steps_to_repeat(queue, id, step)
-        self._confirm(run, "Rewind", f"Rewind {_name(id)} to step {step:,}?", steps, Caution.COMMAND)
+        self._confirm(run, "Rewind", f"Rewind {_name(id)} to step {step:,}?", steps)
         self.inspector.rewind_run(queue, id, step)
         return _queued(queue, id, steps)
 
@@ -119,10 +108,26 @@ class RunActions(Actions):
             raise TaskStateError(f"run {id!r} has not failed: it is {runs.run_state(run)}")
         return run
 
-    def _confirm(self, run: Timeline, verb: str, title: str, steps: list[StepInfo], caution: Caution) -> None:
+    def _resume(self, run: Timeline) -> Done:
+        queue, id = run.task.queue, run.task.id
+        steps = self.inspector.steps_to_repeat(queue, id)
+        if run.needs_choice:
+            self._confirm(run, "Resume", f"Resume {_name(id)} where it failed?", steps, _CLEANED_UP)
+            self.inspector.resume_run(queue, id)
+            return _queued(queue, id, steps)
+        if any(step.undone or step.state == "succeeded" for step in steps):
+            self._confirm(run, "Run again", f"Run {_name(id)} again?", steps)
+        self.inspector.run_task(queue, id, state="archived")
+        if run.phase == "undo failed":
+            return _done(queue, id, f"Queued {_name(id)} to finish its undoing.")
+        return _queued(queue, id, steps)
+
+    def _confirm(
+        self, run: Timeline, verb: str, title: str, steps: list[StepInfo], warning: str = ""
+    ) -> None:
         effect = f"Steps that run again: {runs.repeats(steps)}."
         shown = str(run.journal_bytes)
-        question = Question(verb, title, effect, _repeat_warning(steps), shown=shown, caution=caution)
+        question = Question(verb, title, effect, warning or _repeat_warning(steps), shown=shown)
         if self.ask(question) not in (None, shown):
             warning = f"The run has gone on since you were asked. Nothing was done. {question.warning}"
             self.ask(replace(question, warning=warning), again=True)
@@ -130,12 +135,11 @@ class RunActions(Actions):
     def _choose(self, queue: str, id: str) -> Done:
         first = self.inspector.run_steps(queue, id, size=1).items[0].number
         resumed, rewound = (self.inspector.steps_to_repeat(queue, id, step) for step in (None, first))
-        warning = "This run has run clean-up of its own, such as a refund. Resuming does not take that back."
         effect = (
-            f"Resuming runs again: {runs.repeats(resumed)}. Rewinding runs again: {runs.repeats(rewound)}."
+            f"Resuming runs again: {runs.repeats(resumed)}.\nRewinding runs again: {runs.repeats(rewound)}."
         )
         choices = {"resume": "Resume where it failed", "rewind": "Rewind to its first step"}
-        question = Question("Choose", f"How should {_name(id)} go on?", effect, warning, choices=choices)
+        question = Question("Choose", f"How should {_name(id)} go on?", effect, _CLEANED_UP, choices=choices)
         if (choice := self.ask(question)) == "resume":
             self.inspector.resume_run(queue, id)
         elif choice == "rewind":
@@ -143,6 +147,6 @@ class RunActions(Actions):
         else:
             raise RunCleanedUpError(
                 f"run {id!r} has run clean-up of its own, so choose: `soloq workflow resume ID`, or "
-                f"`soloq workflow rewind ID STEP`. {effect}"
+                f"`soloq workflow rewind ID STEP`. {' '.join(effect.splitlines())}"
             )
         return _queued(queue, id, resumed if choice == "resume" else rewound)

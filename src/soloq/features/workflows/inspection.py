@@ -148,6 +148,7 @@ def _step(journal: Journal, entry: Entry, tasks: dict[int, _OpenTask]) -> StepIn
         signal_id=(signal.id if signal else entry.signal_id) or None,
         started=asked.started,
         lost_race=_lost_race(entry),
+        cleans_up=asked.cleans_up,
         undo=entry.undo.name if entry.undo else None,
         undone=entry.is_undone,
         undoes=journal.numbered[entry.position].number if asked.kind == "undo" else None,
@@ -249,6 +250,14 @@ def _phase(task: TaskInfo, journal: Journal, is_held: bool) -> Phase | None:
     return None
 
 
+def _without_undo(journal: Journal) -> dict[str, int]:
+    first = journal.rewind_position(None)
+    later = (e for e in journal.order[first:] if e.asked.kind == "task") if first is not None else ()
+    return dict(
+        Counter(e.asked.name for e in later if e.status == "ok" and not (e.undo or e.asked.cleans_up))
+    )
+
+
 def stalled(store: Store, names: Iterable[str]) -> Operation[dict[str, str]]:
     """The queues in which nothing can start, and why."""
     infos = yield from queues.stats(store, sorted(set(names)), memory=False, workers=True)
@@ -284,6 +293,7 @@ def timeline(
     # Other waits come and go too quickly to be part of the version. See lua/signal.lua.
     position = f"-{len(journal.numbered)}" if signal_waits else ""
     stopped_by = journal.stop.reason if journal.stop else None
+    owing = [] if task.state is TaskState.COMPLETED else [e for e in journal.order if e.undo and e.began]
     return Timeline(
         task=task,
         started_at=_moment(journal.started.at) if journal.started else None,
@@ -300,6 +310,9 @@ def timeline(
         phase=_phase(task, journal, held_since is not None),
         stopped_by=stopped_by,
         undoing_after=journal.failing.error if journal.failing else None,
+        undos_done=sum(entry.is_undone for entry in owing),
+        undos_left=dict(Counter(e.undo.name for e in reversed(owing) if e.undo and not e.is_undone)),
+        without_undo=_without_undo(journal),
         needs_choice=task.state is TaskState.ARCHIVED and journal.needs_choice,
         set_aside=[SetAsideSignal(s.name, s.value, _moment(s.at), error) for s, error in journal.set_aside],
         restarts=journal.restarts,

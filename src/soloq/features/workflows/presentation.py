@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
 
-from soloq.errors import TaskNotFoundError, UsageError
+from soloq.errors import UsageError
 from soloq.features.workflows.timeline import SetAsideSignal, Stage, StepInfo, Timeline, Watcher
 from soloq.info import TaskInfo, WaitReason
 from soloq.model import typed_input
@@ -44,8 +44,6 @@ _REPEATS_SHOWN = 8
 _STALLS = {"paused": "is paused", "no worker": "has no worker"}
 _NAMES_SHOWN = 3
 _RUNS_SHOWN = 20
-# A list reads a run's journal to name its wait, which takes longer with each step.
-_MOST_STEPS_READ = 1000
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -81,6 +79,7 @@ def marks(step: StepInfo) -> list[str]:
         step.undoes is not None and f"undoes step {step.undoes:,}",
         "detached" if step.kind == "detached" else step.started and "started",
         step.origin in ("joined", "replaced") and step.origin,
+        step.cleans_up and "clean-up",
         step.signal_id and f"id {display.cut_middle(step.signal_id, 60)}",
         "undone" if step.undone else step.undo and "has an undo",
         step.rewound and "rewound",
@@ -94,15 +93,17 @@ def stage_marks(stage: Stage) -> list[str]:
     return ["undo", *shared] if stage.kind == "undo" and stage.size > 1 else shared
 
 
+def _some(names: Sequence[str], total: int) -> str:
+    return ", ".join(names) + (f" and {total - len(names):,} more" if total > len(names) else "")
+
+
 def title(stage: Stage) -> str:
     """What was awaited: tasks by their types, sleeps and signals."""
     if stage.race:
         return display.one_line(f"first of {', '.join(stage.race)}")
     titles = {step.name: step_title(step) for step in stage.steps}
-    names = ", ".join(
-        titles.get(name) or display.cut_middle(name, 100) for name in stage.names[:_NAMES_SHOWN]
-    )
-    return names + (f" and {more:,} more" if (more := len(stage.names) - _NAMES_SHOWN) > 0 else "")
+    names = [titles.get(name) or display.cut_middle(name, 100) for name in stage.names[:_NAMES_SHOWN]]
+    return _some(names, len(stage.names))
 
 
 def under_way(stage: Stage) -> str:
@@ -200,7 +201,7 @@ def run_state(run: Timeline) -> str:
     return run.phase or state_of(run.task)
 
 
-def _own_standing(task: TaskInfo) -> str:
+def task_standing(task: TaskInfo) -> str:
     state, said = state_of(task), display.standing(task)
     return "is held" if state == "held" else f"undo {said}" if state == "undo failed" else said
 
@@ -208,7 +209,7 @@ def _own_standing(task: TaskInfo) -> str:
 def activity(run: Timeline) -> str:
     """What a run does or waits for now, in a few words."""
     if run.waiting_for is None or run.task.waits_for is not WaitReason.WORKFLOW:
-        said = _own_standing(run.task)
+        said = task_standing(run.task)
     elif run.phase == "stopping":
         said = "waits for its steps to stop"
     else:
@@ -218,10 +219,10 @@ def activity(run: Timeline) -> str:
 
 
 def standing(run: Timeline) -> str:
-    return _with_stall(activity(run), run.task, run.stalled_queues)
+    return with_stall(activity(run), run.task, run.stalled_queues)
 
 
-def _with_stall(said: str, task: TaskInfo, stalled: Mapping[str, str]) -> str:
+def with_stall(said: str, task: TaskInfo, stalled: Mapping[str, str]) -> str:
     """A run that cannot start does not read as ready."""
     if task.ended or task.state == "active" or not (why := stalled.get(task.queue)):
         return said
@@ -237,50 +238,45 @@ def stalls(run: Timeline) -> list[str]:
     ]
 
 
-class Row(NamedTuple):
-    """A run in a list. `fraction_done` is that of the fan-out or the child that it waits for, if any."""
-
-    task: TaskInfo
-    standing: str
-    fraction_done: float | None = None
-
-
-def row_of(task: TaskInfo, timeline: Callable[..., Timeline], stalled: Mapping[str, str]) -> Row:
-    said, fraction = _own_standing(task), None
-    total = (task.progress.total or 0) if task.progress else 0
-    if task.waits_for is WaitReason.WORKFLOW and task.progress and total > _MOST_STEPS_READ:
-        left = total - task.progress.done
-        said = f"waits for {display.count(left, 'step') if left else 'a signal, or sleeps'}"
-        fraction = task.progress.done / total if left > 1 else None
-    elif task.waits_for is WaitReason.WORKFLOW:
-        try:
-            run = timeline(task.queue, task.id, only_waiting=True)
-        except TaskNotFoundError:
-            return Row(task, "has just ended")
-        said, stage = standing(run), run.waiting_for
-        fraction = stage.fraction_done if stage and (stage.size > 1 or stage.progress) else None
-    return Row(task, _with_stall(said, task, stalled), fraction)
-
-
 def progress(task: TaskInfo) -> str:
     """Its tasks that have ended, of those asked for so far."""
     return f"{task.progress.done:,.0f} of {task.progress.total or 0:,.0f}" if task.progress else ""
 
 
+def _by_type(counts: Mapping[str, int]) -> str:
+    names = [display.cut_middle(name, 100) + f" ({n:,})" * (n > 1) for name, n in counts.items()]
+    return _some(names[:_REPEATS_SHOWN], len(names))
+
+
+def _about_undos(run: Timeline) -> str:
+    if run.phase == "undo failed":
+        left = _by_type(run.undos_left) or "none"
+        return f"Undos still to run: {left}. Running the run again only finishes the undoing."
+    if run.undos_left and run.task.state == "archived":
+        return f"It was ended with no clean-up, so these undos have not run: {_by_type(run.undos_left)}."
+    if run.undos_done and not run.undos_left and (run.task.ended or run.phase == "held"):
+        kept = f" Not undone, since they have no undo: {_by_type(run.without_undo)}."
+        return "All its undos have run." + kept * bool(run.without_undo)
+    return f"It is being undone after: {error_line(run.undoing_after, 600)}" if run.undoing_after else ""
+
+
 def advice(run: Timeline) -> str:
     """What an operator must know before acting on this run, if anything."""
+    said = ""
     if run.phase == "held":
-        return (
+        said = (
             "The workflow's code no longer matches this run, so it is held until it does. Put the old "
-            "code back, or guard the edit with flow.changed. A cancel runs its undos."
+            "code back, or guard the edit with flow.changed. "
+        ) + (
+            "A forced cancel skips any clean-up in its body."
+            if run.stopped_by
+            else "A cancel runs its undos."
         )
-    if run.phase == "undo failed":
-        return "An undo failed, and the older ones wait. Running the run again only finishes the undoing."
-    if run.needs_choice:
-        return (
+    elif run.needs_choice:
+        said = (
             "It ran clean-up of its own. To run it again, resume it where it failed, or rewind it to a step."
         )
-    return f"It is being undone after: {error_line(run.undoing_after, 600)}" if run.undoing_after else ""
+    return f"{_about_undos(run)} {said}".strip()
 
 
 def set_aside(signal: SetAsideSignal) -> str:
@@ -289,7 +285,8 @@ def set_aside(signal: SetAsideSignal) -> str:
 
 def repeats(steps: Sequence[StepInfo]) -> str:
     """The steps that would run again, with alike ones counted together."""
-    alike = Counter((step_title(step), "undone" if step.undone else state_name(step.state)) for step in steps)
+    states = ("undone" if s.undone else state_name(s.state) + " as clean-up" * s.cleans_up for s in steps)
+    alike = Counter(zip(map(step_title, steps), states, strict=True))
     parts = [f"{name} ({f'{n:,} ' * (n > 1)}{state})" for (name, state), n in alike.items()]
     more = sum(list(alike.values())[_REPEATS_SHOWN:])
     return (", ".join(parts[:_REPEATS_SHOWN]) or "none") + (f" and {more:,} more" if more else "")

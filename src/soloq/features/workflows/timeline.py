@@ -54,6 +54,8 @@ class StepInfo:
     started: bool = False
     """Whether `flow.start` began it, so that the body went on meanwhile."""
     lost_race: bool = False
+    cleans_up: bool = False
+    """Whether the body asked for it while it handled an error or a cancel."""
     undo: str | None = None
     """The type of the task that undoes it."""
     undone: bool = False
@@ -134,6 +136,11 @@ class Timeline:
     """What told it to stop, if it has not ended yet."""
     undoing_after: str | None = None
     """The error that it is being undone for."""
+    undos_done: int = 0
+    undos_left: dict[str, int] = field(default_factory=dict)
+    """By type, the undos that have not succeeded, and that it owes unless it succeeds."""
+    without_undo: dict[str, int] = field(default_factory=dict)
+    """By type, the tasks that succeeded after the first step that was undone, and that have no undo."""
     needs_choice: bool = False
     """Whether it ran clean-up of its own, so that only `resume_run` or `rewind_run` runs it again."""
     set_aside: list[SetAsideSignal] = field(default_factory=list)
