@@ -55,6 +55,8 @@ class Outcome(StrEnum):
     """Nothing was stored, because the uniqueness key is taken."""
     ID_CONFLICT = "id_conflict"
     """Nothing was stored, because another task has the id."""
+    JOURNAL_FULL = "journal_full"
+    """Under `signal=`, nothing was stored, because the run's journal has no room for the signal."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,7 +53,9 @@ class Terminal(Operator):
             return question.shown
         if not sys.stdin.isatty():
             return None
-        return str(click.prompt(safe(text), type=click.Choice(list(question.choices)), err=True))
+        for line in filter(None, [question.warning, *question.effect.splitlines()]):
+            output.say(line, err=True)
+        return str(click.prompt(safe(question.title), type=click.Choice(list(question.choices)), err=True))
 
     def progress(self, title: str) -> AbstractContextManager[OnProgress | None]:
         return output.progress_bar(title)

@@ -11,6 +11,7 @@ from textual.containers import Horizontal
 from textual.widgets import Sparkline, Static
 
 from soloq.dash.find import FindScreen
+from soloq.dash.run_list import RunsScreen
 from soloq.dash.screen import COLOURS, LiveScreen, Table, cell, figure
 from soloq.dash.tasks import TasksScreen
 from soloq.inspector.inspector import Inspector
@@ -43,7 +44,10 @@ def _blocked(infos: list[QueueInfo], names: dict[str, str]) -> list[str]:
 
 
 class QueuesScreen(LiveScreen):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("slash", "find", "Search")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("slash", "find", "Search"),
+        Binding("w", "runs", "Workflows"),
+    ]
 
     def __init__(self, inspector: Inspector, pace: float) -> None:
         super().__init__(inspector, pace, "Queues")
@@ -94,6 +98,9 @@ class QueuesScreen(LiveScreen):
 
     def action_find(self) -> None:
         self.app.push_screen(FindScreen(self.inspector, self.pace))
+
+    def action_runs(self) -> None:
+        self.app.push_screen(RunsScreen(self.inspector, self.pace))
 
     def on_data_table_row_selected(self, event: Table.RowSelected) -> None:
         queue = str(event.row_key.value)

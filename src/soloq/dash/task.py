@@ -16,7 +16,7 @@ from textual.widgets import Static
 from soloq.dash import runs
 from soloq.dash.screen import BACK, COLOURS, LiveScreen, cell
 from soloq.errors import TaskNotFoundError
-from soloq.features.workflows.presentation import run_ids
+from soloq.features.workflows.presentation import RUN_TONES, run_ids, run_state, standing
 from soloq.inspector.inspector import Inspector
 from soloq.presentation import blockers, display
 
@@ -42,21 +42,23 @@ class TaskScreen(LiveScreen):
         task = await self.inspector.task.aio(self._queue, self._task_id)
         (info,) = await self.inspector.stats.aio([self._queue], workers=True)
         servers = await self.inspector.servers_of.aio(info)
-        self.explain(*(blocker.text for blocker in blockers.of_task(task, info, servers)))
+        run = None
+        if await self.inspector.is_run.aio(task.queue, task.id):
+            run = await self.inspector.timeline.aio(task.queue, task.id, last=runs.STAGES_SHOWN)
+        # A run's timeline says better what it waits for.
+        why = blockers.of_task(task, info, servers)
+        self.explain(*(blocker.text for blocker in why if blocker.reason != "workflow"))
         facts = Grid.grid(padding=(0, 3))
         facts.add_column(style="dim")
         facts.add_column(overflow="fold")
         for name, value in [
-            *display.facts(task, blockers.standing(task, info, servers)),
+            *display.facts(task, standing(run) if run else blockers.standing(task, info, servers)),
             *task.headers.items(),
         ]:
             facts.add_row(cell(name, most=30), cell(value, most=2000))
-        title = Text.assemble(cell(task.type, "bold"), (f"  {task.state}\n", COLOURS[task.state]))
-        parts: list[RenderableType] = [title, facts]
-        if await self.inspector.is_run.aio(task.queue, task.id):
-            parts += runs.timeline(
-                await self.inspector.timeline.aio(task.queue, task.id, last=runs.STAGES_SHOWN)
-            )
+        state = run_state(run) if run else task.state
+        title = Text.assemble(cell(task.type, "bold"), (f"  {state}\n", COLOURS[RUN_TONES.get(state, state)]))
+        parts: list[RenderableType] = [title, facts, *(runs.timeline(run) if run else ())]
         if watchers := await self.inspector.runs_of.aio(task.queue, task.id):
             facts.add_row(cell("Step of"), cell(run_ids(watchers), most=2000))
         if task.failures:

@@ -186,12 +186,16 @@ def standing(task: TaskInfo) -> str:
     """Where a task stands within its state, in a few words."""
     if task.state == "active":
         return "lease expired" if task.orphaned else "cancelling" if task.cancel_requested else "running"
+    error_type = (task.last_error or "").partition(":")[0]
+    if task.state == "retry" and error_type == "RunHeldError":
+        return "is held"
     if task.waits_for:
         return f"waits for its {task.waits_for}"
     if task.state in ("scheduled", "retry") and task.next_process_at:
         return f"due {relative(task.next_process_at)}"
     if task.ended:
         how = {"succeeded": "done", "archived": "archived by hand"}.get(task.ended, task.ended)
+        how = "undo failed" if how == "failed" and error_type == "UndoFailedError" else how
         return f"{how} {relative(task.ended_at)}" if task.ended_at else how
     return {"pending": "ready", "aggregating": "waits for its group"}.get(task.state, "")
 
