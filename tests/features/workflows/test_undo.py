@@ -522,3 +522,34 @@ def test_only_force_removes_a_run_whose_undo_failed(app, do, drain, wait):
     with pytest.raises(TaskIDConflictError):
         order.enqueue()
     app.inspector.delete_task("default", handle.id, force=True)
+
+
+@pytest.mark.parametrize("finished_by", ["parent", "child"])
+def test_a_parent_owes_the_undo_that_its_child_failed_at(app, do, where, ran, drain, finished_by, leftovers):
+    async def pay() -> None:
+        await do.charge()
+        await flow.signal("packed")
+
+    child = do.workflow(pay, name="child", queue=where)
+
+    @do.workflow
+    async def order() -> None:
+        await do("reserve").with_undo(do("release"))
+        await child.run()
+
+    do.broken.add("refund")
+    handle = order.enqueue()
+    drain()
+    handle.cancel()
+    drain()
+    assert handle.info().last_error.startswith("UndoFailedError: undo failed: 'child'")
+    do.broken.clear()
+    if finished_by == "child":
+        app.inspector.run_task(where, handle.steps()[1].task_id)
+        drain()
+    app.inspector.run_task("default", handle.id)
+    drain()
+    assert (ran[2:], handle.info().ended, leftovers()) == (["refund", "refund", "release"], "cancelled", [])
+    app.inspector.run_task("default", handle.id)
+    drain()
+    assert ran[5:] == ["reserve", "charge"]

@@ -7,7 +7,6 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import takewhile
 from typing import Any, NoReturn, cast
 from zlib import crc32
 
@@ -303,17 +302,9 @@ class _Wake:
         """Starts the newest undos that are owed, with no help from the body. After the last, the run ends."""
         journal, replay, state = body.journal, body.replay, self._state
         replay.is_shielded = self._is_held = held is not None
-        owed = (
-            []
-            if journal.open
-            else [e for e in reversed(journal.order) if e.undo and e.began and not e.is_undone]
-        )
-        undos = [
-            journal.numbered[e.undo.number]
-            for e in takewhile(lambda e: e.asked.group == owed[0].asked.group, owed)
-            if e.undo
-        ]
-        failed = next((each for each in undos if each.status != "planned" and not each.repeats), None)
+        undos, failed = ([], None) if journal.open else journal.next_undos()
+        if held and undos and undos[0].asked.kind == "task":
+            failed = undos[0]
         if failed is None and (undos or journal.open):
             if undos and not any(entry.undo_entry for entry in journal.order):
                 await self._store.arun(body.sender.bar_failed_steps())
@@ -344,7 +335,7 @@ def _ask_for_undos(replay: Replay, undos: Sequence[Entry]) -> None:
     for undo in undos:
         number, asked = len(replay.journal.numbered), undo.asked
         record = records.Asked(
-            number, group, replay.now_ms, "undo", asked.name, asked.queue, [b""], repeats=[undo.number]
+            number, group, replay.now_ms, asked.kind, asked.name, asked.queue, [b""], repeats=[undo.number]
         )
         replay.add(record, is_joined=False)
 

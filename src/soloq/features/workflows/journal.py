@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -17,7 +18,9 @@ TASK_KINDS = "task", "detached", "undo"
 _STATES: dict[Status, State] = {
     **dict.fromkeys(("open", "again", "planned"), "waiting"),
     **dict.fromkeys(("ok", "cooling"), "succeeded"),
-    **dict.fromkeys(("failed", "run_failed", "too_large", "unstarted", "cleaned_up", "forgotten"), "failed"),
+    **dict.fromkeys(
+        ("failed", "run_failed", "undo_failed", "too_large", "unstarted", "cleaned_up", "forgotten"), "failed"
+    ),
     **dict.fromkeys(("lost", "deleted"), "lost"),
     **dict.fromkeys(("cancelled", "abandoned", "outrun"), "cancelled"),
     "timed_out": "timed_out",
@@ -107,6 +110,7 @@ class Journal:
     """It rises when a body that has read the earlier records cannot go on from them."""
     signals_read = 0
     signals_before_end = 0
+    steps_before_end = 0
     set_aside: Sequence[tuple[Signal, str]] = ()
     _failure: records.Repeat | None = None
     cleaned_up = False
@@ -148,6 +152,20 @@ class Journal:
     def id_of(self, entry: Entry) -> str:
         """The id of a step's task."""
         return entry.task_id or f"{self.token}-{entry.first_number}"
+
+    def next_undos(self) -> tuple[list[Entry], Entry | None]:
+        """The undos to start together next, and one that has failed since the run was last run again.
+
+        Children whose own undoing failed come first.
+        """
+        if children := [entry for entry in self.order if entry.status == "undo_failed"]:
+            return children, next(
+                (child for child in children if child.number >= self.steps_before_end), None
+            )
+        owed = [entry for entry in reversed(self.order) if entry.undo and entry.began and not entry.is_undone]
+        newest = takewhile(lambda entry: entry.asked.group == owed[0].asked.group, owed)
+        undos = [self.numbered[entry.undo.number] for entry in newest if entry.undo]
+        return undos, next((undo for undo in undos if undo.status != "planned" and not undo.repeats), None)
 
     def rewind_position(self, number: int | None) -> int | None:
         """Where the run starts anew: at step `number` or the first that was undone, whichever is earlier."""
@@ -216,6 +234,10 @@ class Journal:
             self.emitted = 0
 
     def _ask_again(self, entry: Entry, number: int, record: Asked) -> Entry:
+        if record.kind == "task" and self.failing:
+            # A child is run again only to finish its undoing. To the body it is still the step that failed.
+            entry.number, entry.status = number, "open"
+            return entry
         if record.kind == "undo":
             self.numbered[entry.position].undo_entry = entry
         else:
@@ -268,7 +290,11 @@ class Journal:
         is_void = entry.status == "again" or entry.how == "after"
         entry.repeats |= is_void and not entry.told_to_stop
         entry.earlier_task = "" if is_void or entry.status in ("cooling", "forgotten") else self.id_of(entry)
-        entry.was_run = bool(entry.earlier_task) and entry.status in ("run_failed", "cleaned_up")
+        entry.was_run = bool(entry.earlier_task) and entry.status in (
+            "run_failed",
+            "undo_failed",
+            "cleaned_up",
+        )
 
     def _close(self, entry: Entry, status: Status, at: int) -> None:
         entry.status, entry.ended_at = status, at
@@ -300,6 +326,8 @@ class Journal:
             entry.interrupted, self.stop_is_pending = True, False
         elif entry.asked.kind in TASK_KINDS:
             entry.began |= status not in _NEVER_BEGAN
+            # The child's undos are now this run's to finish.
+            self.undos += status == "undo_failed"
             self._note_earlier_task(entry)
 
     def _unreadable(self, record: records.Unreadable) -> None:
@@ -390,7 +418,7 @@ class Journal:
     def _ended(self, record: records.Ended) -> None:
         self.epoch += 1
         self.ended, self.choice, self.signals_before_end = record, None, self.signals_read
-        self.stop, self.stop_is_pending = None, False
+        self.stop, self.stop_is_pending, self.steps_before_end = None, False, len(self.numbered)
         if record.passed_on:
             self._keep_signals(lambda signal: not signal.starter)
         if not record.keeps_open:
@@ -433,7 +461,7 @@ class Journal:
         self.markers = {name: entry for name, entry in self.markers.items() if entry.position < position}
         kinds = Counter(entry.asked.kind for entry in self.order)
         self.tasks, self.emitted = kinds["task"] + kinds["detached"], 0
-        self.undos = sum(entry.undo is not None for entry in self.order)
+        self.undos = sum(entry.undo is not None or entry.status == "undo_failed" for entry in self.order)
 
     def _resumed(self, record: records.Resumed) -> None:
         self.ended, self.choice, self._failure, self.cleaned_up = None, None, None, False

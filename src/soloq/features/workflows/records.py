@@ -11,7 +11,7 @@ import msgspec
 Kind: TypeAlias = Literal["task", "detached", "undo", "sleep", "signal", "value", "marker", "race", "join"]
 Status: TypeAlias = Literal[
     "open", "ok", "failed", "lost", "cooling", "too_large", "again", "timed_out", "cancelled", "abandoned",
-    "unstarted", "deleted", "run_failed", "cleaned_up", "forgotten", "outrun", "planned",
+    "unstarted", "deleted", "run_failed", "undo_failed", "cleaned_up", "forgotten", "outrun", "planned",
 ]  # fmt: skip
 How: TypeAlias = Literal["created", "joined", "replaced", "after"]
 

@@ -104,7 +104,8 @@ def preview(journal: Journal, rewind_to: int | None = None) -> list[Entry]:
         if entry is None or entry not in journal.order[entry.position : entry.position + 1]:
             raise UsageError(f"the run has no step {rewind_to}. Give a number that its timeline shows.")
     if journal.failing:
-        return [undo for each in journal.order if (undo := each.undo_entry) and not each.is_undone]
+        children = [entry for entry in journal.order if entry.status == "undo_failed"]
+        return children + [undo for each in journal.order if (undo := each.undo_entry) and not each.is_undone]
     position = journal.rewind_position(rewind_to)
     if position is None:
         position = 0 if journal.ended and journal.ended.outcome == "succeeded" else len(journal.order)

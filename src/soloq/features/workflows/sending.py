@@ -185,7 +185,7 @@ class Sender:
         record, numbered, grows = each.record, self._journal.numbered, 0
         if type(record) is records.Asked and record.queue:
             entries = numbered[record.first : each.next]
-            if each.steps or record.kind == "undo":
+            if each.steps or record.kind == "undo" or self._journal.failing:
                 prepared = (
                     self._prepare(each.steps, entries)
                     if each.steps
@@ -230,6 +230,9 @@ class Sender:
         return prepared
 
     def _prepare_undo(self, entry: Entry) -> Prepared:
+        if entry.asked.kind == "task":
+            # With no message, lua/attach.lua only has this child finish its undoing.
+            return Prepared(entry.number, entry.asked.queue, AdmitParams(repeats=entry.earlier_task), b"")
         undo = self._journal.numbered[entry.position].undo
         assert undo is not None
         params = _read_params(undo.params) or AdmitParams()
@@ -366,7 +369,7 @@ class Sender:
                     yield from steps.unattached(store, queue, run, numbers[start : start + MAX_BATCH // 2])
                 ):
                     entry = journal.open[number]
-                    if entry.asked.kind == "undo":
+                    if entry.asked.kind == "undo" or (journal.failing and entry.was_run and journal.ended):
                         yield from self._attach([self._prepare_undo(entry)], lease)
                     elif (step := known.get(id(entry))) is not None and not entry.told_to_stop:
                         yield from self._attach(self._prepare([step], [entry]), lease)
@@ -382,7 +385,7 @@ class Sender:
             asked = entry.asked
             if (
                 asked.kind == "task"
-                and entry.status != "ok"
+                and entry.status not in ("ok", "undo_failed")
                 and entry.how == "created"
                 and not asked.cleans_up
             ):

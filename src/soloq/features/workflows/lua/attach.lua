@@ -24,6 +24,10 @@ local function find_task(new_task, msg)
   -- On a first try, an attempt that a failover has since undone made it.
   if own and not new_task.repeats then return own.id, 'created' end
   local earlier = new_task.repeats and tasks.find(new_task.repeats)
+  if msg == '' and not (earlier and earlier.state == 'archived' and watches.owes_undo(earlier.id)) then
+    -- It is only asked to finish its undoing, and someone has seen to that.
+    return new_task.repeats, 'joined'
+  end
   if new_task.resumes and not earlier then return new_task.repeats, 'forgotten' end
   earlier = earlier or own
   if earlier and (earlier.state ~= 'archived' or earlier.watched) then
@@ -31,6 +35,7 @@ local function find_task(new_task, msg)
     return earlier.id, earlier.id == new_task.id and not (earlier.watched or new_task.chosen) and 'created' or 'joined'
   end
   if earlier and run_again(earlier, new_task) then return earlier.id, 'created' end
+  if msg == '' then return earlier.id, 'joined' end
   local met = admit.task(new_task, msg)
   if not met then return new_task.id, 'created' end
   local outcome, id, state, frees_in = unpack(met)
@@ -81,7 +86,7 @@ local function step(token, run_id, name, watcher, new_task, msg)
     watches.tell(watcher, status, id, data, task.failures)
   else
     -- Unless it succeeds after all, the step then starts a task of its own.
-    if how == 'joined' and watches.is_stopping(task) then how = 'after' end
+    if how == 'joined' and msg ~= '' and watches.is_stopping(task) then how = 'after' end
     if how == 'created' then call('HSET', TASK .. id, 'sole', token) end
     watch(task, name, watcher, is_new and how == 'created' and 'fresh' or how, new_task.own_tags)
     return id, how, (how ~= 'created' or task.parked) and leads_to_run(task, run_id)

@@ -44,8 +44,7 @@ end
 
 -- Whether an archived run's undoing is not finished. Nothing but force may then remove it.
 function hooks.owes_undo(id)
-  local run = require('workflows/journal').load(id)
-  return run and run.phase == constants.UNDOING
+  return require('workflows/watches').owes_undo(id)
 end
 
 -- For admit, with a task that has `using(signal=)`.

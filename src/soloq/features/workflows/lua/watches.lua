@@ -91,6 +91,11 @@ local function is_stopping(task)
   return task.cancel or (run and (run.cancels > 0 or run.phase == constants.UNDOING))
 end
 
+local function owes_undo(id)
+  local run = journal.load(id)
+  return run and run.phase == constants.UNDOING
+end
+
 -- Gives one watcher its step's outcome, which ends the watch. `failures` are the task's failed attempts.
 local function tell(watcher, status, id, data, failures)
   local token, queue, run_id, number = cmsgpack.unpack(watcher)
@@ -173,6 +178,7 @@ local function outcome_of(task, outcome, details)
   elseif task.state == 'archived' or outcome == 'failed' or outcome == 'cancelled' or outcome == 'archived' then
     local status = never_began(task) and 'unstarted' or 'failed'
     if task.run then status = call('HEXISTS', TASK .. task.id, 'needs_choice') == 1 and 'cleaned_up' or 'run_failed' end
+    if task.run and owes_undo(task.id) then status = 'undo_failed' end
     return status, failure_of(task.id, outcome)
   end
   return never_began(task) and 'deleted' or 'lost', LOST[outcome] or 'it was ' .. outcome
@@ -215,6 +221,7 @@ return {
   undelivered = undelivered,
   name_of = name_of,
   is_stopping = is_stopping,
+  owes_undo = owes_undo,
   index = index,
   unindex = unindex,
   read = read,
