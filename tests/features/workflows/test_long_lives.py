@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import gc
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 
 import pytest
 
@@ -72,7 +72,23 @@ def test_what_arrives_as_a_run_restarts_holds(app, do, ran, drain, event):
     if event == "signal":
         assert (handle.result(0), ran) == (["early", "late"], ["charge"])
     else:
-        assert (handle.info().ended, ran) == ("cancelled", ["charge", "refund"])
+        assert (handle.info().ended, ran) == ("cancelled", ["charge"])
+
+
+@pytest.mark.parametrize("catches", [False, True])
+def test_a_run_that_only_restarts_can_be_cancelled(app, do, drain, catches):
+    @do.workflow
+    async def run() -> None:
+        if catches:
+            with suppress(flow.Cancelled):
+                await flow.sleep(0)
+        await run.restart()
+
+    handle = run.enqueue()
+    burst(app, max_tasks=3)
+    handle.cancel()
+    drain()
+    assert handle.info().ended == "cancelled"
 
 
 def test_a_restart_runs_finally_blocks_and_waits_for_started_steps(do, ran, drain, wait):

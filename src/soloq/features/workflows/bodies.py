@@ -222,8 +222,9 @@ class Body:
             ) from error
         if error is None or isinstance(error, Restarting):
             yield from replay.wait_for_open_steps()
-            # The undos of a run that was held have run already. A restart must not lose a cancel.
-            if journal.stop and (error is not None or any(entry.undo_entry for entry in journal.order)):
+            # A run that was held may have been undone already.
+            is_undone = journal.stop and any(entry.undo_entry for entry in journal.order)
+            if is_undone or (error is not None and not replay.may_restart):
                 error = replay.stop_error()
         if error is None:
             return value

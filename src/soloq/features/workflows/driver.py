@@ -290,6 +290,8 @@ class _Wake:
             Started(self._now_ms, crc32(payload), False, 0 if task is None else journal.restarts + 1),
             *unread,
         ]
+        if task is not None and journal.stop:
+            batch.records.append(journal.stop)
         journal.numbered, journal.tasks, journal.undos, journal.token = [], 0, 0, os.urandom(8).hex()
         blobs, update = self._update(body, batch)
         update.restart, update.forgets_signal_ids = Restart(header.size, header.records), task is None

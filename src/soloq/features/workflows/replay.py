@@ -252,11 +252,17 @@ class Replay(Asking):
         step.is_shared = True
         return None if detach else step
 
+    @property
+    def may_restart(self) -> bool:
+        """A cancel that has not been raised goes along, unless the body would only restart again."""
+        journal = self.journal
+        return journal.stop is None or (journal.stop_is_pending and bool(journal.order))
+
     def restart(self, restart: Restart) -> Generator[Any, None, NoReturn]:
         self.unawaited.pop(id(restart), None)
         if self.closing or self.abort:
             yield from self._refuse_await()
-        if self.journal.stop is not None:
+        if not self.may_restart:
             if self.journal.stop_is_pending:
                 yield from self.stop_steps()
                 self.add(records.Interrupted([]))

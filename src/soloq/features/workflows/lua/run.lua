@@ -114,7 +114,7 @@ local function restart(run, blob, update)
   if not later then return end
   run.token = update.token
   call('HSET', TASK .. run.id, 'run', run.token)
-  call('HDEL', TASK .. run.id, 'step_queues', 'failures', 'traceback')
+  call('HDEL', TASK .. run.id, 'step_queues', 'stopped_before', 'failures', 'traceback')
   apply(run, blob, update)
   journal.add(run, later, later_count)
   if not has_payload then return end
