@@ -18,7 +18,7 @@ from soloq.web import charts
     ],
 )
 def test_bytes_are_shown_by_their_kind(data, kind, text):
-    assert display.render(data) == display.Rendering(kind, text, False)
+    assert display.render(data) == display.Rendering(kind, text, False, len(data))
 
 
 @pytest.mark.parametrize(

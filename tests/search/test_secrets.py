@@ -5,6 +5,7 @@ import re
 from base64 import b64decode
 from hashlib import md5
 from typing import Any
+from urllib.parse import urlencode
 
 import pydantic
 import pytest
@@ -12,7 +13,7 @@ from pydantic import SecretStr
 
 from soloq import PayloadError, Task, Unique, flow
 from soloq.features.limits.values import digest_and_label
-from soloq.model.secrets import MARK, STARS, masked
+from soloq.model.secrets import MARK, STARS, masked, scrubbed
 from tests.support.workers import burst
 
 SECRET = "hunter2"
@@ -155,3 +156,31 @@ def test_a_run_shows_no_secret_of_its_arguments_steps_or_signals(app, soloq, vis
     assert STARS in texts[1] and "try again" in texts[3]
     assert inspector.search_all("hunter").total == 0
     assert [match.found_in for match in inspector.search_all("try again").matches] == ["steps"]
+
+
+def test_a_secret_of_any_type_can_be_a_parameter(app):
+    @app.task
+    def job(pin: pydantic.Secret[int]): ...
+
+    task = job.task(pydantic.Secret[int](4321))
+    assert (job.arguments(task)["pin"].get_secret_value(), masked(task.payload)) == (
+        4321,
+        b'{"pin":"**********"}',
+    )
+
+
+@pytest.mark.parametrize("secret", ["hunter2", "hunter two/+=", 'hunter"é\\', "hunter\n2"])
+def test_an_error_loses_each_spelling_of_a_secret(secret):
+    payload = Task.json("job", {"key": SecretStr(secret)}).payload
+    for error in f"bad key {secret}", f"bad key {secret!r}", f"401 for /?{urlencode({'key': secret})}&n=1":
+        assert (STARS in scrubbed(error, payload), "hunter" in scrubbed(error, payload)) == (True, False)
+
+
+def test_a_short_secret_spoils_no_longer_number():
+    payload = Task.json("job", {"pin": SecretStr("40")}).payload
+    assert scrubbed("401 for pin 40, order 1040", payload) == f"401 for pin {STARS}, order 1040"
+
+
+def test_the_command_line_does_not_tell_a_secret_by_its_length(client, soloq):
+    id = client.enqueue(Task.json("job", [SecretStr("x" * 99)])).id
+    assert "Payload (JSON, 14 B)" in soloq("task inspect", id).stdout

@@ -110,7 +110,7 @@ def print_block(title: str, text: str) -> None:
 def print_bytes(title: str, data: bytes) -> None:
     rendering = display.render(data)
     cut = ", cut: --json has it whole" if rendering.cut else ""
-    print_block(f"{title} ({rendering.kind}, {display.byte_size(len(data))}{cut})", rendering.text)
+    print_block(f"{title} ({rendering.kind}, {display.byte_size(rendering.size)}{cut})", rendering.text)
 
 
 @contextmanager

@@ -75,6 +75,6 @@ class TaskScreen(LiveScreen):
 
 def _data(title: str, data: bytes) -> list[RenderableType]:
     shown = display.render(data)
-    about = f"  {shown.kind}, {display.byte_size(len(data))}{', only the start is shown' * shown.cut}"
+    about = f"  {shown.kind}, {display.byte_size(shown.size)}{', only the start is shown' * shown.cut}"
     text = JSONHighlighter()(shown.text) if shown.kind == "JSON" else Text(shown.text)
     return [Text.assemble((f"\n{title}", "bold"), (about, "dim")), text]

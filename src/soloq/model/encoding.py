@@ -91,9 +91,9 @@ def _load_other(kind: Any, value: Any) -> Any:
     if models.is_pydantic(kind):
         by_name = {"by_name": True} if models.has_one_way_alias(kind) else {}
         return kind.model_validate_json(_encode_as_is(value), **by_name)
-    if models.is_pydantic_type(kind):
-        return models.adapter(kind).validate_json(_encode_as_is(value))
     origin: Any = get_origin(kind) or kind
+    if models.is_pydantic_type(origin):
+        return models.adapter(kind).validate_json(_encode_as_is(value))
     if origin in (Iterable, deque):
         items = convert(value, list[(*get_args(kind), Any)[0]])  # type: ignore[misc]
         return deque(items) if origin is deque else items

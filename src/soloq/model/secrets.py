@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from contextvars import ContextVar
 from hashlib import sha256
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 import msgspec
 
@@ -22,6 +24,9 @@ STARS = "**********"
 
 _MARKED = re.compile(re.escape(MARK) + rb"([^\r]*)\r?")
 _SCALAR = re.compile(rb'"(?:[^"\\]++|\\.)*+":?|[-\w.+]+')
+# pydantic quotes the input that it refuses, and may cut it in the middle of a secret.
+_REFUSED_INPUT = re.compile(r"input_value=.*(?=, input_type=)")
+_SHORT_SECRET = 8
 _revealed: ContextVar[set[bytes] | None] = ContextVar("soloq.secrets", default=None)
 
 
@@ -80,3 +85,25 @@ def concealed(text: str, payload: bytes) -> str:
         for spelling in token.decode().strip('"'), str(msgspec.json.decode(token)):
             text = text.replace(spelling, stand_in)
     return text
+
+
+def scrubbed(error: str, payload: bytes) -> str:
+    """A task's error or traceback, with stars where it quotes a secret of the task's payload."""
+    if MARK not in payload:
+        return error
+    spellings = set()
+    for token in _MARKED.findall(payload):
+        stored = token.decode(errors="replace")
+        spellings.add(stored.strip('"'))
+        # A payload that was edited by hand may not be JSON.
+        with suppress(msgspec.DecodeError):
+            value = str(msgspec.json.decode(stored))
+            spellings |= {value, repr(value)[1:-1], quote(value), quote(value, safe=""), quote_plus(value)}
+    error = _REFUSED_INPUT.sub(f"input_value={STARS}", error)
+    for spelling in sorted(filter(str.strip, spellings), key=len, reverse=True):
+        if len(spelling) >= _SHORT_SECRET:
+            error = error.replace(spelling, STARS)
+        elif spelling in error:
+            # Inside a longer word or number, a short secret is there by chance.
+            error = re.sub(rf"(?<![^\W_]){re.escape(spelling)}(?![^\W_])", STARS, error)
+    return error

@@ -20,6 +20,7 @@ from soloq.snapshots import FairKeyInfo, Findings, KeyInfo, Match, QueueInfo
 STATES = ("active", "pending", "scheduled", "retry", "aggregating", "archived", "completed")
 """In the order in which they are shown."""
 NO_RECORD = "It left no record, so it succeeded with no retention, or was deleted."
+RUN_AWAITS = "a step, signal or sleep"
 
 # Controls, lone surrogates and the marks that reorder text: each could pass one text off as another.
 _DECEPTIVE = re.compile(
@@ -190,7 +191,7 @@ def standing(task: TaskInfo) -> str:
     if task.state == "retry" and error_type == "RunHeldError":
         return "is held"
     if task.waits_for:
-        return f"waits for its {task.waits_for}"
+        return f"waits for {RUN_AWAITS if task.waits_for == 'workflow' else f'its {task.waits_for}'}"
     if task.state in ("scheduled", "retry") and task.next_process_at:
         return f"due {relative(task.next_process_at)}"
     if task.ended:
@@ -258,25 +259,28 @@ class Rendering:
     kind: Literal["empty", "JSON", "text", "binary"]
     text: str
     cut: bool
+    size: int
+    """With secrets masked, so that it does not tell their length."""
 
 
 def render(data: bytes, most: int = 16_000) -> Rendering:
     """JSON laid out, other text as it is, and anything else as a hex dump. Secrets are masked."""
-    data = masked(data)
+    size = len(data := masked(data))
     if not data:
-        return Rendering("empty", "", False)
+        return Rendering("empty", "", False, size)
     text = _as_text(data, most)
     if text is None:
-        return Rendering("binary", _hex_dump(data[:_LONGEST_HEX]), len(data) > _LONGEST_HEX)
-    if len(data) <= _LONGEST_JSON and not _nests_too_deep(data):
+        return Rendering("binary", _hex_dump(data[:_LONGEST_HEX]), size > _LONGEST_HEX, size)
+    if size <= _LONGEST_JSON and not _nests_too_deep(data):
         try:
             # Only white space changes, so long numbers and repeated keys are shown as they are stored.
             laid_out = msgspec.json.format(data, indent=2)
         except msgspec.DecodeError:
             pass
         else:
-            return Rendering("JSON", visible(laid_out[:most].decode(errors="ignore")), len(laid_out) > most)
-    return Rendering("text", visible(text), len(data) > most)
+            shown = visible(laid_out[:most].decode(errors="ignore"))
+            return Rendering("JSON", shown, len(laid_out) > most, size)
+    return Rendering("text", visible(text), size > most, size)
 
 
 def preview(data: bytes, most: int = 120) -> str:
