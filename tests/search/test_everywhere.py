@@ -183,3 +183,21 @@ def test_a_cancelled_task_is_not_in_the_group_of_its_last_error(client, hand, in
         inspector.apply_all("run", "default", "archived", where=TaskFilter(error_like="declined")).done == 1
     )
     assert cancelled.info().ended == "cancelled"
+
+
+@pytest.mark.parametrize("typed", ["#1042", "order 1042", "Order #1042?", "1042, order"])
+def test_words_may_stand_apart_in_a_task_or_a_key(client, inspector, typed):
+    client.enqueue(Task("job", b'{"order":1042}'), task_id="it", unique=True)
+    client.enqueue(Task("job", b'{"order":10425}'), unique=True)
+    found = inspector.search_all(typed)
+    assert [(m.task.id, m.found_in, m.exact) for m in found.matches] == [("it", "payload", True)]
+    assert [key.holder for key in found.keys] == ["it"]
+
+
+def test_a_phrase_goes_before_its_words_and_in_quotes_is_all_that_matches(client, inspector):
+    client.enqueue(Task("job", b"acme 17"), task_id="phrase")
+    client.enqueue(Task("job", b"17"), task_id="apart", fair_key="acme")
+    client.enqueue(Task("job", b"17"), fair_key="globex")
+    client.enqueue(Task.json("job", ["acme", SecretStr("17")]))
+    assert [match.task.id for match in inspector.search_all("acme 17").matches] == ["phrase", "apart"]
+    assert [match.task.id for match in inspector.search_all('"acme 17"').matches] == ["phrase"]

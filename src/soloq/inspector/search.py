@@ -41,6 +41,7 @@ class SearchMethods(Scoped):
 
         Args:
             text: Such as an order's number, or an id as it was pasted: in quotes, capitals or shortened.
+                Several words may stand apart in a task, unless they are in quotes.
             names: The queues to search. By default, all.
             limit: The most tasks, and the most keys, to return. Exact matches come first.
             progress: Called after each batch with the number of tasks checked, and the total.

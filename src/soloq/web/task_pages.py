@@ -65,7 +65,9 @@ def find(request: DashboardRequest) -> Response:
     if "id" in request.query and len(named := request.inspector.find(request.query["id"])) == 1:
         return _open(request, named[0])
     hidden = tuple(part for part, formatter in request.site.formatters.items() if formatter)
-    text = request.query.get("id") or request.need("text")
+    text = request.query.get("id") or request.query.get("text", "")
+    if not text.strip():
+        return RedirectResponse(request.link(""), 303)
     search, age = request.site.searches.advance(EverywhereSearch, text, None, _MATCHES_SHOWN, hidden)
     found = request.inspector.store.run(search.findings())
     is_only_id = search.complete and found.total == 1 and search.by_id

@@ -15,7 +15,7 @@ from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
 from soloq.store.inspection import given, listing, queues
 from soloq.store.inspection.batches import BatchedSearch, KeyScan
-from soloq.store.inspection.filters import id_ends, stored_spellings, unquoted
+from soloq.store.inspection.filters import id_ends, text_request, unquoted
 from soloq.store.inspection.key_search import KeySearch
 from soloq.store.operations.reading import text
 from soloq.store.script import Script
@@ -23,7 +23,7 @@ from soloq.store.store import Store
 
 _FIND = Script("inspect/find", writes=False)
 # As in lua/inspect/text.lua. A task that has the text as its id goes before all those.
-_BY_ID, _WHOLE, _WORD = 0, 1, 2
+_BY_ID, _WHOLE, _WORD, _WORDS_APART = 0, 1, 2, 3
 _DERIVED = {"payload": ("uniqueness key", "steps"), "result": ("steps",)}
 _ALWAYS_LEFT_OUT = (
     "tasks that were deleted, or succeeded and have no retention left",
@@ -46,7 +46,7 @@ class EverywhereSearch(BatchedSearch):
         self.text = unquoted(typed)
         TaskFilter(text=self.text)  # Refuses text that is empty or too long.
         skip = {name: True for part in hidden for name in (part, *_DERIVED[part])}
-        self._request = given(text=stored_spellings(self.text), id_ends=id_ends(self.text.lower()), skip=skip)
+        self._request = given(**text_request(typed), id_ends=id_ends(self.text.lower()), skip=skip)
         self._scan: KeyScan | None = None
         self._unread: dict[str, list[bytes]] = {}
         self._best: dict[tuple[str, bytes], tuple[int, str]] = {}
@@ -94,7 +94,7 @@ class EverywhereSearch(BatchedSearch):
         for task in self.by_id:
             self._add(task.queue, task.id.encode(), "id", _BY_ID)
         if "payload" not in self._hidden:
-            self._keys = KeySearch(store, names, self.text, None, self._keep)
+            self._keys = KeySearch(store, names, self._typed, None, self._keep)
         self._scan = KeyScan(store, names, "t:*")
 
     def _read_keys(self, scan: KeyScan) -> Operation[None]:
@@ -130,8 +130,8 @@ class EverywhereSearch(BatchedSearch):
             for task in (yield from listing.by_ids(self._store, queue, None, list(found))):
                 closeness, part = found.get(task.id.encode(), (_WHOLE, "id"))
                 moment = task.changed_at
-                rank = closeness != _BY_ID, closeness > _WORD, -moment.timestamp() if moment else 0
-                ranked.append((rank, Match(task, part, closeness <= _WORD)))
+                rank = closeness != _BY_ID, max(closeness, _WORD), -moment.timestamp() if moment else 0
+                ranked.append((rank, Match(task, part, closeness <= _WORDS_APART)))
         matches = [match for _, match in sorted(ranked, key=lambda each: each[0])]
         keys, left_out = self._keys, [*self._left_out, *_ALWAYS_LEFT_OUT]
         key_count = keys.count if keys else 0

@@ -11,6 +11,8 @@ from soloq.model.task_filter import TaskFilter
 _AFTER_JSON_KEY = re.compile(r'":\s*')
 _QUOTED = re.compile(r"""["'`“”‘’]+(.*?)["'`“”‘’]+[,.;]?""", re.DOTALL)  # noqa: RUF001
 _SHORTENED_ID = re.compile(r"(.+?)(?:…|\.\.\.)(.*)", re.DOTALL)
+_LITERAL = re.compile(r"""["`“”{]|^\s*['‘]""")  # noqa: RUF001
+_MOST_WORDS = 8
 _GO_ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
 
 
@@ -36,6 +38,20 @@ def stored_spellings(text: str) -> list[str]:
     forms |= {json.dumps(form, ensure_ascii=escape)[1:-1] for form in forms for escape in (True, False)}
     forms |= {form.translate(_GO_ESCAPES) for form in forms}
     return sorted({form.encode().lower().decode() for form in forms})
+
+
+def text_request(typed: str) -> dict[str, Any]:
+    """What a search box sends to Lua: the text, and the words that may instead stand apart.
+
+    So "order #1042" finds `{"order":1042}`. Text in quotes, and JSON, has to match as it is.
+    """
+    text = unquoted(typed)
+    words = list(dict.fromkeys(filter(None, (word.strip("#,.:;()?!") for word in text.split()))))
+    if _LITERAL.search(typed) or not 0 < len(words) <= _MOST_WORDS or words == [text]:
+        return {"text": stored_spellings(text)}
+    # The word that is likely the rarest goes first, since the first one missing ends the check.
+    words.sort(key=lambda word: (word.isalpha(), -len(word)))
+    return {"text": stored_spellings(text), "words": list(map(stored_spellings, words))}
 
 
 def filter_request(where: TaskFilter) -> dict[str, Any] | None:

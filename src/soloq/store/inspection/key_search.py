@@ -14,7 +14,7 @@ from soloq.snapshots import KeyInfo, KeyKind
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import SCAN_COUNT, keys
 from soloq.store.inspection.batches import BatchedSearch, KeyScan
-from soloq.store.inspection.filters import stored_spellings
+from soloq.store.inspection.filters import text_request, unquoted
 from soloq.store.store import Store
 
 
@@ -42,7 +42,7 @@ class KeySearch(BatchedSearch):
     ) -> None:
         self._store, self._queues, self._keep = store, queues, keep
         self._kind, self._loosen = kind, loosen
-        self._wanted = {"text": stored_spellings(text), "digests": _digests_of(text)} if text else None
+        self._wanted = text_request(text) | {"digests": _digests_of(text)} if text else None
         self._found: dict[tuple[str, str], KeyInfo | None] = {}
         self._start(type)
 
@@ -97,8 +97,8 @@ class KeySearch(BatchedSearch):
 
 
 def _digests_of(typed: str) -> dict[str, bool]:
-    materials = [typed.encode()]
+    materials = [typed.encode(), unquoted(typed).encode()]
     with suppress(*encoding.DECODE_ERRORS):
         # Keys that are made from arguments use canonical JSON, which nobody types.
-        materials.append(encoding.encode(msgspec.json.decode(typed)))
+        materials.append(encoding.encode(msgspec.json.decode(materials[1])))
     return {key_name("", material)[1:]: True for material in materials}

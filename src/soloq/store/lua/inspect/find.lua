@@ -1,5 +1,5 @@
--- Looks for a text in all that is stored of the tasks ARGV[2...]. request: {text, id_ends (the start and end of a
--- shortened id), skip (the parts not to search)}.
+-- Looks for a text in all that is stored of the tasks ARGV[2...]. request: {text, words, id_ends (the start and
+-- end of a shortened id), skip (the parts not to search)}.
 -- Returns how many it got to, then {id, the part with the closest match, its closeness} for each task that matches.
 
 local budget = require('inspect/budget')
@@ -7,9 +7,10 @@ local message = require('runtime/message')
 local text = require('inspect/text')
 local try = require('inspect/try')
 
-local spellings, skip = request.text, request.skip
+local skip = request.skip
 local RANDOM_ID, SHORTEST_ID_START = '^' .. string.rep('%x', 8) .. '[%x-]+$', 6
-local best_part, best
+-- What is being looked for, and its closest match so far.
+local spellings, best_part, best
 
 local function consider(part, value)
   local closeness = value and not skip[part] and text.closeness(value, spellings)
@@ -52,25 +53,37 @@ local function consider_journal(id)
   end
 end
 
-local function examine(id)
-  local msg, label, result, failures, run = unpack(try('HMGET', TASK .. id, 'msg', 'label', 'result', 'failures', 'run')
-    or {})
-  if not msg then return end
-  if request.id_ends and has_ends(id) then best_part, best = 'id', text.WHOLE end
+local function closest(id, wanted, msg, label, result, failures, run)
+  spellings, best_part, best = wanted, nil, nil
   -- The message has all of those parts, and searching it whole is much quicker than taking it apart.
   if text.contains(msg, spellings) then consider_message(id, msg) end
   consider('uniqueness key', label)
   consider('result', result)
   consider('error', failures and string.gsub('\0' .. failures, '%z%d+ %d+ %S* ', '\n'))
   if run and not skip.steps then consider_journal(id) end
+  return best, best_part
+end
+
+local function examine(id)
+  local stored = try('HMGET', TASK .. id, 'msg', 'label', 'result', 'failures', 'run')
+  if not (stored and stored[1]) then return end
+  if request.id_ends and has_ends(id) then return text.WHOLE, 'id' end
+  local closeness, part = closest(id, request.text, unpack(stored))
+  if closeness or not request.words then return closeness, part end
+  local function closeness_of(word)
+    closest(id, word, unpack(stored))
+    part = part or best_part
+    return best
+  end
+  return text.has_words(request.words, closeness_of) and text.WORDS_APART, part
 end
 
 local reply = { 0 }
 for index = 2, #ARGV do
   if budget.is_spent() then break end
   budget.spend(0.2)
-  reply[1], best = index - 1, nil
-  examine(ARGV[index])
-  if best then append(reply, { ARGV[index], best_part, best }) end
+  reply[1] = index - 1
+  local closeness, part = examine(ARGV[index])
+  if closeness then append(reply, { ARGV[index], part, closeness }) end
 end
 return reply

@@ -1,7 +1,7 @@
 -- Describes the uniqueness keys named ARGV[2...]. Returns how many it got to, then a row for each that is not free:
 -- {name, policy, period, label, holder, its state, since, how many wait, the first of them, cooling, when it frees,
 -- the start of the payload if the key is made from that, whether that is cut, version}.
--- With the request {text, digests}, it leaves out the keys that have neither that text nor such a name.
+-- With the request {text, words, digests}, it leaves out the keys that have neither that text nor such a name.
 
 local budget = require('inspect/budget')
 local key_state = require('inspect/key_state')
@@ -27,10 +27,12 @@ end
 
 local function is_wanted(name, record, payload)
   local type, digest = string.match(name, '^(.*):(%x*)$')
+  local searched = record.label .. '\n' .. (type or name) .. '\n' .. payload
   -- A part of a digest or of a random id would match by chance.
   return request.digests[digest or '']
     or text.closeness(name, request.text) == text.WHOLE or text.closeness(record.holder, request.text) == text.WHOLE
-    or text.contains(record.label .. '\n' .. (type or name), request.text) or text.contains(payload, request.text)
+    or text.contains(searched, request.text)
+    or text.has_words(request.words, function(word) return text.closeness(searched, word) end)
 end
 
 local function describe_key(name)

@@ -4,7 +4,7 @@ local budget = require('inspect/budget')
 
 -- See model/secrets.py.
 local SECRET_MARK = '\r\t\r \t\t'
-local WHOLE, WORD, PART = 1, 2, 3
+local WHOLE, WORD, WORDS_APART, PART = 1, 2, 3, 4
 
 local function searchable(text, spellings)
   budget.spend_on_bytes(#text * #spellings)
@@ -42,4 +42,12 @@ local function closeness(text, spellings)
   return best
 end
 
-return { WHOLE = WHOLE, WORD = WORD, PART = PART, contains = contains, closeness = closeness }
+-- Whether each of `words` stands as a word of its own. `closeness_of` takes the spellings of one.
+local function has_words(words, closeness_of)
+  for _, spellings in ipairs(words or {}) do
+    if (closeness_of(spellings) or PART) > WORD then return false end
+  end
+  return words ~= nil
+end
+
+return { WHOLE = WHOLE, WORDS_APART = WORDS_APART, contains = contains, closeness = closeness, has_words = has_words }
