@@ -76,7 +76,7 @@ class FailedAttempt:
     """Which of the task's failures it was, from 1."""
     at: datetime
     worker: str
-    """The worker's "host:pid". After a crash, its id."""
+    """The worker's "host:pid". If no supervisor saw it crash, its id, which it logs as it starts."""
     error: str
     """The error's first 500 bytes."""
 

@@ -71,3 +71,19 @@ def test_the_terminal_dashboard_finds_an_order_and_sees_a_task_end(order, inspec
             assert not pilot.app.screen.query_one("#problem").display
 
     asyncio.run(use())
+
+
+def test_a_command_in_the_wrong_queue_names_the_right_one(order, soloq, inspector, client):
+    assert "is in queue 'pay', not in 'mail'" in soloq("task inspect refund -q mail", exits=3).stderr
+    cancelled = soloq("task cancelall --fair-key 1042 -q pay")
+    assert "Cancelled 0 tasks with the fair key “1042” in queue “pay”." in cancelled.stdout
+    assert "Other queues have such tasks. Name one with --queue: ship" in cancelled.stderr
+    name = client.enqueue(Task("sync"), queue="pay", unique=600).info().key
+    assert soloq.json("unique inspect", name)["queue"] == "pay"
+    for command in "unique inspect -q mail", "unique free", "unique cancel":
+        assert "but taken in 'pay'" in soloq(command, name, exits=3).stderr
+    assert inspector.key(name, queue="pay")
+
+
+def test_a_blank_search_is_no_error(order, visitor):
+    assert visitor.http.get("/find?text=+", follow_redirects=False).headers["location"] == "/"

@@ -51,7 +51,7 @@ class TaskActions(Actions):
             result = self.inspector.apply_all(
                 do, queue, state, group=group, where=where, only=only, force=force, progress=progress
             )
-        return result, words.report(do, result, queue, state, limited=limited)
+        return result, words.report(do, result, queue, state, where=where, limited=limited)
 
     def _confirm_all(
         self, do: str, queue: str, state: str | None, group: str | None, where: TaskFilter, force: bool

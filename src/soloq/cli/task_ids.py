@@ -29,7 +29,10 @@ def locate(inspector: Inspector, queue: str | None, **given: tuple[str, ...]) ->
     located: dict[str, list[str]] = {}
     exact = {info.id for info in inspector.tasks_by_id(queue, ids)} if queue else set()
     for id in ids:
-        found = [] if id in exact else [info for info in inspector.find(id) if queue in (None, info.queue)]
+        anywhere = [] if id in exact else inspector.find(id)
+        found = [info for info in anywhere if queue in (None, info.queue)]
+        if anywhere and not found and len(ids) == 1:
+            raise Failure(f"task {id!r} is in queue {anywhere[0].queue!r}, not in {queue!r}.", Exit.NOT_FOUND)
         # With a queue, an id that is missing is left to the action, which goes on with the others.
         if queue is not None and (id in exact or not (found or "…" in id or "..." in id)):
             located.setdefault(queue, []).append(id)
@@ -42,7 +45,8 @@ def locate(inspector: Inspector, queue: str | None, **given: tuple[str, ...]) ->
             )
         if not found:
             raise Failure(
-                f"no queue has a task {id!r}. One that succeeds is kept only for its retention.",
+                f"no queue has a task {id!r}. One that succeeds is kept only for its retention. "
+                "To search for this text: soloq task find",
                 Exit.NOT_FOUND,
             )
         if len({info.id for info in found}) > 1:

@@ -69,9 +69,10 @@ def print_hints(
         looser = looser.looser()
     if looser:
         output.say(f"--type {looser.type!r} would match {display.count(count, 'task')}.", err=True)
-    if click.get_current_context().get_parameter_source("queue") is not ParameterSource.DEFAULT:
-        return
     # With no --queue, the default queue's tasks could pass for all that there are.
+    is_named = click.get_current_context().get_parameter_source("queue") is not ParameterSource.DEFAULT
+    if is_named and (matched or not where.spans_states):
+        return
     others = [
         info.queue for info in inspector.stats() if info.queue != queue and (not state or info.count(state))
     ]
@@ -80,7 +81,10 @@ def print_hints(
         others = [other for other in others if inspector.tasks(other, state, where=tenant, size=1).items]
     if others:
         names = display.one_line(", ".join(others))
-        output.say(f"Other queues have {state or 'such'} tasks too. Name one with --queue: {names}", err=True)
+        which = "such" if where.spans_states else state
+        output.say(
+            f"Other queues have {which} tasks{' too' * matched}. Name one with --queue: {names}", err=True
+        )
 
 
 @click.command("list")

@@ -46,21 +46,38 @@ def unique() -> None:
 
 
 def _naming_a_key(command: Callable[..., None]) -> Callable[..., None]:
-    return click.argument("name_or_type")(click.argument("text", required=False)(queue_option(command)))
+    queue = click.option("--queue", "-q", help="The key's queue.  [default: default; for inspect, any]")
+    return click.argument("name_or_type")(click.argument("text", required=False)(queue(command)))
 
 
-def _find(inspector: Inspector, name_or_type: str, text: str | None, queue: str) -> KeyInfo:
-    inspector.stats([queue])
+def _find(
+    inspector: Inspector, name_or_type: str, text: str | None, queue: str | None, *, to_change: bool = True
+) -> KeyInfo:
+    """With no queue, any queue's key is shown, but only the default queue's is changed."""
+    if queue:
+        inspector.stats([queue])
     spellings: list[Any] = [None if text is None else os.fsencode(text)]
     if text is not None:
         with suppress(*encoding.DECODE_ERRORS):
             # Keys that are made from arguments use canonical JSON, which nobody types.
             spellings.append(encoding.encode(msgspec.json.decode(spellings[0])))
-    for spelling in spellings:
-        if key := inspector.key(name_or_type, spelling, queue=queue):
-            return key
+
+    def key_in(queue: str) -> KeyInfo | None:
+        return next(
+            filter(None, (inspector.key(name_or_type, each, queue=queue) for each in spellings)), None
+        )
+
+    if key := key_in(queue or "default"):
+        return key
+    others = list(filter(None, map(key_in, inspector.queues())))
+    if len(others) == 1 and not (queue or to_change):
+        return others[0]
+    if others:
+        names = ", ".join(repr(key.queue) for key in others)
+        said = f"that key is free in queue {queue or 'default'!r}, but taken in {names}: choose with --queue"
+        raise Failure(said, Exit.NOT_FOUND)
     raise Failure(
-        f"that key is free in queue {queue!r}. To find keys by text: soloq unique search", Exit.NOT_FOUND
+        "that key is free in every queue. To find keys by text: soloq unique search", Exit.NOT_FOUND
     )
 
 
@@ -132,7 +149,7 @@ def list_keys(
 @inspecting
 def inspect(inspector: Inspector, as_json: bool, **named: Any) -> None:
     """Show who holds a key, since when, and who waits behind it."""
-    key = _find(inspector, **named)
+    key = _find(inspector, **named, to_change=False)
     if as_json:
         output.print_json(key)
         return
@@ -140,6 +157,7 @@ def inspect(inspector: Inspector, as_json: bool, **named: Any) -> None:
     output.print_fields(
         {
             "Key": key.name,
+            "Queue": key.queue,
             "Text" if key.text else "Payload": display.key_text(key, 2000),
             "Policy": key.policy + (f" ({display.duration(key.period)})" if key.period else ""),
             "Holder": key.holder,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from soloq.model.task_actions import TASK_ACTIONS
-from soloq.model.task_filter import FILTER_FIELDS, TaskFilter
+from soloq.model.task_filter import ALL_TASKS, FILTER_FIELDS, TaskFilter
 from soloq.presentation import display
 from soloq.snapshots import ArchiveLimits, BulkResult, KeyInfo, QueueInfo
 
@@ -69,16 +69,18 @@ def report(
     state: str | None = None,
     *,
     only_id: str | None = None,
+    where: TaskFilter = ALL_TASKS,
     limited: bool = False,
 ) -> str:
     """What an action on tasks did. `state` is where they were expected; `limited` is from `limits_apply`."""
+    said: list[str] = []
 
     def tasks(count: int, noun: str = "task") -> str:
         which = f"{noun} {quoted(display.short_id(only_id))}" if only_id and count else None
-        return f"{which or display.count(count, noun)} in queue {quoted(queue)}"
+        matching = "" if said else conditions(where)
+        return f"{which or display.count(count, noun)}{matching} in queue {quoted(queue)}"
 
     finished, refused = result.done - result.stopping, result.skipped - result.moved
-    said = []
     if finished or not (result.stopping or result.moved):
         said.append(f"{TASK_ACTIONS[action].done} {tasks(finished)}.")
     if finished and limited:

@@ -91,8 +91,7 @@ def on_tasks(request: DashboardRequest) -> Response:
             result, message = actions.on_ids(do, queue, ids, state, force=force)
         if result.errors:
             reason = display.sentence(next(iter(result.errors.values())))
-            is_whole_story = result.done + result.skipped == 1 and not result.moved
-            message = reason if is_whole_story else f"{message} {reason}"
+            message = reason if result.done + result.skipped == 1 else f"{message} {reason}"
         return Done(message, failed=bool(result.errors))
 
     then = request.link("queue", queue=queue, state=state) if "leaves" in request.query else None

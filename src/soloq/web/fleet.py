@@ -21,7 +21,9 @@ def servers(request: DashboardRequest) -> Response:
     if chosen and not found:
         return request.problem(404, "No such server", "It has stopped, or has missed its heartbeats.")
     paging = request.paging(len(found[0].active_workers), 100) if chosen else request.paging(len(found), 15)
-    return request.page("servers.html", "servers", servers=found, chosen=chosen, paging=paging)
+    store = request.inspector.store
+    known = set(store.run(discover_queues(store))[0])
+    return request.page("servers.html", "servers", servers=found, chosen=chosen, paging=paging, known=known)
 
 
 def redis(request: DashboardRequest) -> Response:

@@ -11,7 +11,8 @@ local function shortened(text)
   return string.find(text, '\0', 1, true) and string.gsub(text, '%z', ' ') or text
 end
 
--- `task` is from tasks.load(). With no `worker`, as after a crash, the id of the lease's owner stands in.
+-- `task` is from tasks.load(). With no `worker`, as after a crash that no supervisor saw,
+-- the id of the lease's owner stands in.
 local function add(task, text, worker)
   local hash, earlier, number = TASK .. task.id, task.failures, 1
   if earlier then
