@@ -83,7 +83,14 @@ class OperatorThread(threading.Thread):
             time.sleep(0.1)
             self._hurry_held_runs(operator)
             operator.audit()
-            operator.finish_undoing()
+            try:
+                operator.finish_undoing()
+            except SoloqError as refusal:
+                # A parent may have run its child again meanwhile. A refusal that lasts is a finding.
+                if time.monotonic() > self._give_up_at:
+                    return [f"undoing cannot be finished: {refusal}"]
+                calm_looks = 0
+                continue
             live = operator.tasks(LIVE)
             calm_looks = 0 if live else calm_looks + 1
             if live and time.monotonic() > self._give_up_at:

@@ -128,3 +128,23 @@ def test_a_body_emits_once_through_replays_crashes_restarts_and_a_cancel(app, ki
     handle.cancel()
     kit.drain()
     assert seen(handle.stream()) == [0, 1, 2, 3, 4, "stopping", ("end", "cancelled")]
+
+
+def test_a_step_whose_record_was_dropped_is_still_marked_when_it_runs_again(app, kit):
+    tries = []
+
+    @app.task(max_retry=0)
+    def say() -> None:
+        tries.append(current().id)
+        current().emit(len(tries))
+        assert len(tries) == 2
+
+    @app.workflow(max_retry=1, retry_delay=60)
+    async def run() -> None:
+        await say.run()
+
+    handle = run.enqueue()
+    kit.drain(raises=False)
+    app.inspector.delete_task("default", tries[0])
+    kit.run_for(60)
+    assert seen(handle.stream()) == [1, ("retry", None), 2, SUCCEEDED]
