@@ -106,6 +106,12 @@ def handle_for(
 
 
 def raise_if_refused(task: Task, conflict: EnqueueConflict) -> None:
+    if conflict.outcome is Outcome.JOURNAL_FULL:
+        raise PayloadError(
+            f"the signal was not sent: it would take the journal of run {conflict.id!r} in queue "
+            f"{task.options.queue!r} past its limit. Let the workflow restart itself, send less, or "
+            "raise max_payload=."
+        )
     if conflict.outcome not in (Outcome.REPLACED, Outcome.SIGNALLED) and task.options.if_duplicate == "raise":
         raise conflict_error(task.type, task.options.queue, conflict)
 
