@@ -7,6 +7,7 @@ import traceback
 from types import CodeType, FrameType, TracebackType
 
 from soloq import errors
+from soloq.model.secrets import scrubbed
 from soloq.worker.execution.attempt import valid_text
 
 _LONGEST_ERROR = 2000
@@ -48,8 +49,8 @@ def _last_lines(error: BaseException) -> str:
     return f"{module}{kind.__qualname__}: {text}\n"
 
 
-def traceback_of(error: BaseException) -> str | None:
-    """From where the user's code begins."""
+def traceback_of(error: BaseException, payload: bytes = b"") -> str | None:
+    """From where the user's code begins. The secrets of `payload` are masked."""
     frames = error.__traceback__
     while frames is not None and is_own_frame(frames.tb_frame):
         frames = frames.tb_next
@@ -65,15 +66,19 @@ def traceback_of(error: BaseException) -> str | None:
             lines = traceback.format_exception(type(error), error, frames)
     except Exception:
         # Formatting reads the error's attributes, which may raise.
-        lines = [*traceback.format_tb(frames), summary_of(error)]
-    return _shortened("".join(lines), _LONGEST_TRACEBACK)
+        lines = [*traceback.format_tb(frames), summary_of(error, payload)]
+    return _shortened(scrubbed("".join(lines), payload), _LONGEST_TRACEBACK)
 
 
-def summary_of(error: BaseException) -> str:
+def summary_of(error: BaseException, payload: bytes = b"") -> str:
     try:
         text = str(error)
     except Exception:
         text = "(its text cannot be shown)"
+    if isinstance(error, errors.TaskFailedError) and error.traceback:
+        # `traceback_of` keeps the other task's traceback.
+        text = text.removesuffix(f"\n{error.traceback}".rstrip())
+    text = scrubbed(text, payload)
     return _shortened(f"{type(error).__name__}: {text}" if text else type(error).__name__, _LONGEST_ERROR)
 
 
