@@ -26,6 +26,7 @@ def test_a_dead_process_is_replaced_and_its_task_recovered_without_waiting_for_t
     scene.release()
     info = scene.reaches(task, "completed")
     assert (info.retried, info.last_error) == (1, "soloq: the task's worker process was killed by SIGKILL")
+    assert [failure.worker.rpartition(":")[2] for failure in info.failures] == [str(first)]
 
 
 def test_a_task_that_always_kills_its_process_is_archived_and_the_hook_hears_of_it(scene):

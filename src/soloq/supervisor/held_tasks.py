@@ -19,6 +19,7 @@ from soloq.supervisor.process import Process
 from soloq.supervisor.protocol import Config
 from soloq.worker.claiming.queues import Queues
 from soloq.worker.execution.attempt import Attempt, Claim, Stop, WorkerContext
+from soloq.worker.execution.outcomes import process_name
 
 # These may archive the task. A worker carries them out, since only it can tell the app's hooks.
 _FOR_A_WORKER = ("archive", "cancel", "unreadable")
@@ -100,10 +101,16 @@ class HeldTasks:
         held = sum(map(len, direct.values()))
         for queue, finished in direct.items():
             yield from settle_all(store, queue, process.worker_id, finished)
-        cause = f"soloq: the task's worker process {process.fate}"
+        cause, name = f"soloq: the task's worker process {process.fate}", process_name(process.pid)
         for queue in queues:
             ended = yield from leases.by_owner(
-                store, queue, process.worker_id, ends=True, cause=cause, outcomes=outcomes.get(queue)
+                store,
+                queue,
+                process.worker_id,
+                ends=True,
+                cause=cause,
+                name=name,
+                outcomes=outcomes.get(queue),
             )
             held += len(ended)
         return held

@@ -192,10 +192,11 @@ class Worker:
         on_started()
         store, config = self.app.client.store, self.config
         log.info(
-            "worker serves %s at %s, %d at a time",
+            "worker serves %s at %s, %d at a time, with the id %s",
             ", ".join(config.weights),
             store.link.name,
             config.concurrency,
+            config.id,
         )
         if not (self.app.routes.patterns() or self.app.aggregators):
             log.warning(

@@ -1,5 +1,5 @@
 -- One page of a scan that extends, or ends, every lease of one worker.
--- request: {worker, ends, cursor, cause, outcomes (an outcome for some ids)}.
+-- request: {worker, ends, cursor, cause, name, outcomes (an outcome for some ids)}.
 -- Returns the next cursor, and for each attempt its id, token, lease length, age and whether it was cancelled.
 
 local lease = require('lifecycle/lease')
@@ -8,7 +8,7 @@ local lease_length = require('lifecycle/lease_length')
 ignore_maxmemory()
 local page = call('ZSCAN', Q .. 'lease', request.cursor, 'COUNT', MAX_BATCH / 2)
 local prefix = request.worker .. ':'
-local found = {}
+local found, crash = {}, { error = request.cause, worker = request.name }
 for index = 1, #page[2], 2 do
   local id = page[2][index]
   local length, owner, cancel = lease_length.read(id)
@@ -16,7 +16,7 @@ for index = 1, #page[2], 2 do
     call('ZADD', Q .. 'lease', lease.score_in(request.ends and -1 or length), id)
     if request.ends then
       -- For recover.lua. It names the owner, so that it cannot be taken for a later attempt's.
-      call('HSET', TASK .. id, 'verdict', cmsgpack.pack(owner, request.outcomes[id] or { error = request.cause }))
+      call('HSET', TASK .. id, 'verdict', cmsgpack.pack(owner, request.outcomes[id] or crash))
     end
     local token = string.sub(owner, #prefix + 1)
     append(found, { id, token, length * 1000, now - (token - length) * 1000, cancel and 1 or 0 })

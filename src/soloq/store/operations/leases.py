@@ -101,14 +101,17 @@ def by_owner(
     *,
     ends: bool,
     cause: str | None = None,
+    name: str | None = None,
     outcomes: Mapping[bytes, AttemptOutcome] | None = None,
 ) -> Operation[dict[Lease, LeaseState]]:
     """Renew every lease of a worker that cannot say what it holds, or with `ends`, make them run out.
 
     `recover` then applies a task's entry of `outcomes`, or else counts a crash with `cause` as its error.
+    `name` is what the task's history then calls the worker.
     """
     by_id = {id.decode(errors="replace"): outcome for id, outcome in (outcomes or {}).items()}
-    return _scan_by_owner(store, [queue], {"worker": worker, "ends": ends, "cause": cause, "outcomes": by_id})
+    request = {"worker": worker, "ends": ends, "cause": cause, "name": name, "outcomes": by_id}
+    return _scan_by_owner(store, [queue], request)
 
 
 def _scan_by_owner(

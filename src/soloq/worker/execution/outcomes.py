@@ -153,7 +153,8 @@ def _after_error(app: App, attempt: Attempt, error: BaseException) -> AttemptOut
         return _failure(attempt, "unreadable", error)
     if isinstance(error, HandlerNotFoundError | RunHeldError):
         attempt.error = error
-        return AttemptOutcome("unhandled", delay=random.randint(5000, 15000), error=summary_of(error))
+        said = summary_of(error, attempt.message.payload)
+        return AttemptOutcome("unhandled", delay=random.randint(5000, 15000), error=said)
     if isinstance(error, UnfitPayloadError) or find_error(error, SkipRetry) or not attempt.may_retry:
         return _failure(attempt, "archive", error)
     return _retry_or_archive(app, attempt, error)
@@ -186,14 +187,19 @@ def _retry_or_archive(app: App, attempt: Attempt, error: BaseException) -> Attem
     return outcome
 
 
+def process_name(pid: int) -> str:
+    """How a task's history names a worker process of this machine."""
+    return f"{_HOST}:{pid}"
+
+
 def _failure(attempt: Attempt, kind: Any, error: BaseException) -> AttemptOutcome:
     attempt.error = error
     timed_out = isinstance(error, TaskTimeoutError)
     return AttemptOutcome(
         kind,
-        error=summary_of(error),
-        traceback=traceback_of(error),
-        worker=f"{_HOST}:{os.getpid()}",
+        error=summary_of(error, attempt.message.payload),
+        traceback=traceback_of(error, attempt.message.payload),
+        worker=process_name(os.getpid()),
         timed_out=timed_out,
     )
 
