@@ -288,3 +288,21 @@ def test_a_cancel_stops_steps_in_other_queues_while_the_run_has_no_worker(do, ra
     drain(queues=["other"])
     drain()
     assert (ran, handle.info().ended) == ([], "cancelled")
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_step_that_its_run_cancelled_cannot_be_run_by_hand(app, do, where, ran, drain, wait, force):
+    @do.workflow
+    async def order() -> None:
+        await do.charge()
+
+    do.slow.add("charge")
+    handle = order.enqueue()
+    drain()
+    handle.cancel(force=force)
+    drain()
+    assert app.inspector.apply_all("run", where, "archived", type="do").skipped == 1
+    app.inspector.run_task("default", handle.id)
+    drain()
+    wait(100)
+    assert (ran, handle.info().state) == (["charge"], "completed")

@@ -317,9 +317,6 @@ class Bodies:
         self._by_step: dict[bytes, tuple[str, bytes]] = {}
         self.weight = 0
 
-    def __len__(self) -> int:
-        return len(self._by_run)
-
     def take(self, key: tuple[str, bytes]) -> Body | None:
         if (body := self._by_run.pop(key, None)) is not None:
             self.weight -= body.weight
@@ -330,8 +327,8 @@ class Bodies:
         return self._by_step.get(step_id)
 
     def keep(self, key: tuple[str, bytes], body: Body) -> None:
-        if (stale := self.take(key)) is not None:
-            stale.close()
+        if key in self._by_run:
+            self._close(key)
         journal = body.journal
         # Roughly, with what the body has made of its arguments and results.
         body.weight = (
@@ -347,12 +344,12 @@ class Bodies:
             self._by_step[body.awaited_id] = key
         # One long run may pass the bound alone, since each of its wakes would need that memory anyway.
         while len(self._by_run) > self._most or (self.weight > MOST_BYTES and len(self._by_run) > 1):
-            self._evict()
+            self._close(next(iter(self._by_run)))
 
-    def _evict(self) -> None:
-        if body := self.take(next(iter(self._by_run))):
+    def _close(self, key: tuple[str, bytes]) -> None:
+        if body := self.take(key):
             body.close()
 
     def close(self) -> None:
-        while self._by_run:
-            self._evict()
+        for key in list(self._by_run):
+            self._close(key)

@@ -140,7 +140,9 @@ local function run_again(task, due, choice)
   local fields = message.open(task.id)
   fields[message.RETRIED], fields[message.COMPLETED_AT] = '', ''
   call('HSET', hash, 'msg', table.concat(fields))
-  call('HDEL', hash, task.state == 'completed' and 'result' or 'barred_by')
+  if task.state == 'completed' then call('HDEL', hash, 'result') end
+  -- A child that only finishes its undoing is still not to be run by hand after that.
+  if not require('workflows/watches').owes_undo(task.id) then call('HDEL', hash, 'barred_by') end
   if not choice then return end
   call('HDEL', hash, 'needs_choice')
   local run = journal.load(task.id)

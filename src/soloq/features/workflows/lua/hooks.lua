@@ -37,8 +37,9 @@ end
 -- For an operator's action on a run, or for running any task. Returns nothing to leave the action to the caller,
 -- true if it is done or the run will clean up and end itself, or why it is refused and perhaps a run's id.
 function hooks.before_action(task, action)
+  -- A step that its run has stopped, or cleaned up after, would have an effect that nothing undoes.
   local run_id = action == 'run' and task.state == 'archived' and call('HGET', TASK .. task.id, 'barred_by')
-  if run_id then return 'barred', run_id end
+  if run_id and not hooks.owes_undo(task.id) then return 'barred', run_id end
   if task.run then return require('workflows/endings').before_action(task, action, request.force) end
 end
 

@@ -8,7 +8,9 @@ local pins = require('workflows/pins')
 local tasks = require('lifecycle/tasks')
 local watches = require('workflows/watches')
 
-local function cancel(task)
+local function cancel(task, run_id)
+  -- See hooks.before_action().
+  if run_id then call('HSET', TASK .. task.id, 'barred_by', run_id) end
   if task.run and require('workflows/endings').cancel(task, 'cancel') then return end
   if task.state == 'active' then
     return require('lifecycle/stop').ask(task.id, require('workflows/jobs').PREFIX .. 'cancel')
@@ -52,7 +54,7 @@ local function stop(watch)
   local task = tasks.find(watch.id)
   -- If another tool has ended it, collect.lua tells the run how.
   if not task or not tasks.LIVE[task.state] or not watches.is_linked(task, watch.watcher) then return end
-  if call('HGET', TASK .. task.id, 'sole') == watch.token then return cancel(task) end
+  if call('HGET', TASK .. task.id, 'sole') == watch.token then return cancel(task, watch.run_id) end
   -- Others may have come to wait for it since an earlier stop.
   if watch.how == 'created' and watches.is_stopping(task) then return end
   release(watch)
