@@ -26,7 +26,7 @@ def test_an_undone_run_shows_its_undos_and_keeps_them_once_it_is_run_again(soloq
     )
 
     orders.broken.clear()
-    assert "All its undos have run.\n" in shown
+    assert "Its stored undos have all run.\n" in shown
     assert "run again: charge (undone), ship (failed)" in soloq("workflow retry order --yes").stdout
     orders.drain()
     assert orders.ledger == ["charge", "refund", "charge", "ship"]
@@ -44,6 +44,7 @@ def test_a_failed_undo_is_named_and_running_again_only_finishes_it(soloq, orders
     orders.start("undoing")
     assert "undo failed" in soloq("workflow list -s failed").stdout
     assert "Undos still to run: refund." in soloq("workflow inspect order").stdout
+    assert "cannot be rewound" in soloq("workflow rewind order 0", exits=4).stderr
 
     orders.broken.clear()
     assert "to finish its undoing" in soloq(f"workflow {command} order").stdout
@@ -61,6 +62,14 @@ def test_a_step_that_has_no_undo_is_named_and_is_not_repeated_unasked(soloq, ord
     assert "1 step that succeeded" in soloq("workflow retry order", exits=2).stderr
     orders.drain()
     assert orders.ledger == ["charge", "ship", "refund"]
+
+
+def test_a_cancelled_run_says_that_its_child_could_not_be_undone(soloq, orders):
+    orders.broken.add("refund")
+    orders.start("parent").cancel()
+    orders.drain()
+    shown = soloq("workflow inspect order").stdout
+    assert re.search("(?s)undoing of 1 child run failed.*waiting .* UndoFailedError", shown)
 
 
 def test_a_forced_end_names_the_undos_that_it_skipped(soloq, orders):
@@ -123,7 +132,7 @@ def test_a_held_run_is_listed_and_a_cancel_undoes_it(app, soloq, orders):
     orders.drain()
     assert orders.ledger == ["charge", "refund"]
     assert "was cancelled, and is held" in soloq("workflow list -s held").stdout
-    assert "All its undos have run." in soloq("workflow inspect order").stdout
+    assert "Its stored undos have all run." in soloq("workflow inspect order").stdout
     soloq("workflow cancel order --force")
     assert app.inspector.run_counts()["default"] == {"live": 0, "held": 0, "failed": 1, "completed": 0}
 

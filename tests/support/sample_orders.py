@@ -43,7 +43,10 @@ class Orders:
             await undoing()
             await flow.signal("delivered")
 
-        bodies = undoing, cleaning, waiting, shipping_first
+        async def parent() -> None:
+            await self._workflows["waiting"].run()
+
+        bodies = undoing, cleaning, waiting, shipping_first, parent
         self._workflows = {
             body.__name__: app.workflow(name=body.__name__, retention=600)(body) for body in bodies
         }

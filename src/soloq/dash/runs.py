@@ -34,4 +34,4 @@ def timeline(run: Timeline) -> list[RenderableType]:
         notes.append(cell(f"It has restarted {display.count(run.restarts, 'time')}", "dim"))
     if run.earlier_stages:
         notes.append(cell(f"{display.count(run.earlier_stages, 'earlier stage')} not shown", "dim"))
-    return [Text.assemble(("\nSteps  ", "bold"), cell(runs.standing(run), "dim")), *notes, grid]
+    return [Text("\nSteps", "bold"), *notes, grid]

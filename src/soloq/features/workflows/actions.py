@@ -97,6 +97,10 @@ class RunActions(Actions):
         run = self.inspector.timeline(queue, id, only_waiting=True)
         if not run.task.ended:
             raise TaskStateError(f"run {id!r} has not ended, so it cannot be rewound. Cancel it first.")
+        if run.phase == "undo failed":
+            raise TaskStateError(
+                f"run {id!r} cannot be rewound before it is undone. Run it again to finish that."
+            )
         steps = self.inspector.steps_to_repeat(queue, id, step)
         self._confirm(run, "Rewind", f"Rewind {_name(id)} to step {step:,}?", steps)
         self.inspector.rewind_run(queue, id, step)

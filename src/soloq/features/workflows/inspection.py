@@ -107,10 +107,15 @@ def _open_tasks(
     return found
 
 
+def _undo_failed(entry: Entry) -> bool:
+    """For a child run. Its step reads as cancelled, if it was told to stop."""
+    return entry.status != "ok" and entry.data.startswith(b"UndoFailedError:")
+
+
 def _error(entry: Entry) -> tuple[str | None, str | None]:
     if entry.status == "too_large":
         return "its result would take the journal past its limit", None
-    return error_of(entry) if entry.state in ("failed", "lost") else (None, None)
+    return error_of(entry) if entry.state in ("failed", "lost") or _undo_failed(entry) else (None, None)
 
 
 def _answer(journal: Journal, entry: Entry) -> Signal | None:
@@ -313,6 +318,7 @@ def timeline(
         undos_done=sum(entry.is_undone for entry in owing),
         undos_left=dict(Counter(e.undo.name for e in reversed(owing) if e.undo and not e.is_undone)),
         without_undo=_without_undo(journal),
+        children_not_undone=sum(map(_undo_failed, journal.order)),
         needs_choice=task.state is TaskState.ARCHIVED and journal.needs_choice,
         set_aside=[SetAsideSignal(s.name, s.value, _moment(s.at), error) for s, error in journal.set_aside],
         restarts=journal.restarts,

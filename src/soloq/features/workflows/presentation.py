@@ -40,6 +40,9 @@ RUN_TONES["undo failed"] = "archived"
 
 _STOPS = {"cancel": "was cancelled", "archive": "was archived by hand", "deadline": "passed its deadline"}
 _STATES_BY_ERROR = {("retry", "RunHeldError"): "held", ("archived", "UndoFailedError"): "undo failed"}
+_CHOOSE = "It ran clean-up of its own. To run it again, resume it where it failed, or rewind it to a step."
+_HELD = "It is held until its code can go on. Fix what the error names, or guard an edit with flow.changed."
+_HELD_ENDING = "A forced cancel skips the rest of its clean-up."
 _REPEATS_SHOWN = 8
 _STALLS = {"paused": "is paused", "no worker": "has no worker"}
 _NAMES_SHOWN = 3
@@ -198,18 +201,13 @@ def state_of(task: TaskInfo) -> str:
 
 
 def run_state(run: Timeline) -> str:
-    return run.phase or state_of(run.task)
-
-
-def task_standing(task: TaskInfo) -> str:
-    state, said = state_of(task), display.standing(task)
-    return "is held" if state == "held" else f"undo {said}" if state == "undo failed" else said
+    return run.phase if run.phase and not run.task.ended else state_of(run.task)
 
 
 def activity(run: Timeline) -> str:
     """What a run does or waits for now, in a few words."""
     if run.waiting_for is None or run.task.waits_for is not WaitReason.WORKFLOW:
-        said = task_standing(run.task)
+        said = display.standing(run.task)
     elif run.phase == "stopping":
         said = "waits for its steps to stop"
     else:
@@ -256,27 +254,19 @@ def _about_undos(run: Timeline) -> str:
         return f"It was ended with no clean-up, so these undos have not run: {_by_type(run.undos_left)}."
     if run.undos_done and not run.undos_left and (run.task.ended or run.phase == "held"):
         kept = f" Not undone, since they have no undo: {_by_type(run.without_undo)}."
-        return "All its undos have run." + kept * bool(run.without_undo)
+        return "Its stored undos have all run." + kept * bool(run.without_undo)
     return f"It is being undone after: {error_line(run.undoing_after, 600)}" if run.undoing_after else ""
 
 
 def advice(run: Timeline) -> str:
     """What an operator must know before acting on this run, if anything."""
-    said = ""
+    said = _CHOOSE if run.needs_choice else ""
     if run.phase == "held":
-        said = (
-            "The workflow's code no longer matches this run, so it is held until it does. Put the old "
-            "code back, or guard the edit with flow.changed. "
-        ) + (
-            "A forced cancel skips any clean-up in its body."
-            if run.stopped_by
-            else "A cancel runs its undos."
-        )
-    elif run.needs_choice:
-        said = (
-            "It ran clean-up of its own. To run it again, resume it where it failed, or rewind it to a step."
-        )
-    return f"{_about_undos(run)} {said}".strip()
+        said = f"{_HELD} {_HELD_ENDING if run.stopped_by else 'A cancel runs its stored undos.'}"
+    owing = f"The undoing of {display.count(run.children_not_undone, 'child run')} failed." * bool(
+        run.children_not_undone
+    )
+    return " ".join(filter(None, [owing, _about_undos(run), said]))
 
 
 def set_aside(signal: SetAsideSignal) -> str:

@@ -25,7 +25,7 @@ class Row(NamedTuple):
 
 
 def _row(store: Store, task: TaskInfo, stalled: Mapping[str, str]) -> Operation[Row]:
-    said, fraction, progress = presentation.task_standing(task), None, task.progress or Progress(0)
+    said, fraction, progress = display.standing(task), None, task.progress or Progress(0)
     waits, total = task.waits_for is WaitReason.WORKFLOW, progress.total or 0
     if total <= _MOST_STEPS_READ and (waits or presentation.state_of(task) == "held"):
         try:
