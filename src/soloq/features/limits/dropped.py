@@ -31,7 +31,7 @@ class LimitedType(NamedTuple):
 
 
 def limited_types(store: Store, queues: Sequence[str]) -> Operation[list[tuple[LimitedType, float]]]:
-    """Those of these queues, each with the seconds since a worker last had that limit on that type."""
+    """The limited types of these queues, each with the seconds since a worker last marked it as in use."""
     commands = [("ZRANGE", store.queue_key(queue, "limits"), 0, -1, "WITHSCORES") for queue in queues]
     rows = yield from read_each(store, commands)
     moment = (yield from now(store)) if any(rows) else 0

@@ -38,8 +38,8 @@ class Gate:
     """The middleware of one task type. It calls `on_wait` for each task that joins a line.
 
     A task acquires its limits one after another, in an order that all tasks share. If one refuses it, it
-    releases its earlier permits, but keeps its place. If it then comes back and finds no room, it keeps that
-    room the next time, so that it cannot be sent back and forth between two full limits for ever.
+    releases its earlier permits, but keeps its place. If an earlier limit is full when it comes back, it was
+    "overtaken", and next time its permit there stays reserved. Otherwise two full limits could starve it.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Gate:
                         refusal = self._refuse(
                             attempt, acquisitions, index := acquisitions.index(acquisition)
                         )
-                        # Until Redis knows, the task could ask from another worker and block its own lane.
+                        # Wait until Redis has them back, or the task's next attempt could block its own lane.
                         for earlier in limiters[:index]:
                             await earlier.given_back()
                         raise refusal

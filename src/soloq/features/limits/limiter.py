@@ -37,11 +37,11 @@ class Limiter:
         self._unsent = PermitRequest.to(limit)
         self._unsent.checks = False
         self._to_check: list[str] = []
-        self._await_give_backs: list[asyncio.Future[None]] = []
+        self._give_back_futures: list[asyncio.Future[None]] = []
         self._last_number = self._pauses = 0
         self._requesting: asyncio.Task[None] | None = None
         self._checking: asyncio.Task[None] | None = None
-        self._wanted = False
+        self._has_unsent = False
         self._timer: asyncio.TimerHandle | None = None
         self._polls = True
         self._is_unreachable = False
@@ -110,7 +110,7 @@ class Limiter:
 
     def given_back(self) -> asyncio.Future[None]:
         """Done once Redis has answered, or failed, for all that has been given back so far."""
-        self._await_give_backs.append(future := self._loop.create_future())
+        self._give_back_futures.append(future := self._loop.create_future())
         self._request_soon()
         return future
 
@@ -121,7 +121,7 @@ class Limiter:
         self._request_soon()
 
     def check_soon(self) -> None:
-        """Have Redis do what is due, once the request in flight, if any, is answered."""
+        """Make the next request also wake waiters whose time has come, and check old permits."""
         self._set_timer(None)
         self._unsent.checks = True
         self._request_soon()
@@ -158,17 +158,17 @@ class Limiter:
         self._local.close()
 
     def _request_soon(self) -> None:
-        self._wanted = True
+        self._has_unsent = True
         if self._requesting is None:
-            self._requesting = self._background.spawn(self._request_while_wanted())
+            self._requesting = self._background.spawn(self._request_loop())
 
-    async def _request_while_wanted(self) -> None:
+    async def _request_loop(self) -> None:
         try:
-            while self._wanted:
-                self._wanted = False
+            while self._has_unsent:
+                self._has_unsent = False
                 request, acquisitions = self._next_request()
-                served = [] if self._unsent.give_back else _take_batch(self._await_give_backs)
-                self._wanted |= bool(self._await_give_backs)
+                served = [] if self._unsent.give_back else _take_batch(self._give_back_futures)
+                self._has_unsent |= bool(self._give_back_futures)
                 returns = request.release or request.give_back or request.cancel or request.gone
                 if acquisitions or returns or request.checks or request.pauses or request.costs:
                     await self._send(request, acquisitions)
@@ -192,14 +192,14 @@ class Limiter:
         # An attempt may ask again for the permit that it gave back, so acquisitions go last.
         if unsent.release or unsent.gone or unsent.cancel or unsent.give_back or unsent.costs:
             request.checks |= not request.release
-            self._wanted = True
+            self._has_unsent = True
             return request, []
         self._selected += self._local.select(self._new, self._released)
         self._new, self._released = [], {}
         acquisitions = [
             acquisition for acquisition in _take_batch(self._selected) if not acquisition.answered.done()
         ]
-        self._wanted = bool(self._selected)
+        self._has_unsent = bool(self._selected)
         request.acquire, request.local_wait = (
             [acquisition.permit for acquisition in acquisitions],
             [acquisition.local_wait for acquisition in acquisitions],
@@ -234,7 +234,7 @@ class Limiter:
         self._answer(acquisitions, reply, pauses)
         if reply.permits_to_check:
             self._to_check += reply.permits_to_check
-            self._checking = self._checking or self._background.spawn(self._check_while_wanted())
+            self._checking = self._checking or self._background.spawn(self._check_loop())
         if reply.again_in:
             self._set_timer(reply.again_in)
         else:
@@ -258,7 +258,7 @@ class Limiter:
             elif place == GRANTED:
                 self.give_back(acquisition)
 
-    async def _check_while_wanted(self) -> None:
+    async def _check_loop(self) -> None:
         try:
             while self._to_check:
                 permits, self._to_check = self._to_check, []

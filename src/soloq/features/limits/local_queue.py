@@ -56,11 +56,11 @@ class LocalQueue:
     def __init__(self, concurrent: int, on_due: Callable[[], None]) -> None:
         self._on_due = on_due
         self._quick = min(concurrent * _QUICK_FOR_EACH_PERMIT, _TICK)
-        # Up for each quick attempt and down for each slow one. One slow batch must not tip it.
+        # +1 for each quick attempt and -1 for each slow one. The range is wider than one slow batch.
         self._quickness, self._most_quickness = 0, 16 + 4 * min(concurrent, 500)
         self._acquisitions: dict[str, list[Acquisition]] = {}
         self._without_line: set[str] = set()
-        self._moved: set[str] = set()
+        self._released_this_tick: set[str] = set()
         self._due: list[Acquisition] = []
         self._ticks = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -71,7 +71,7 @@ class LocalQueue:
         return self._quickness > 0
 
     def local_wait(self, acquisition: Acquisition) -> int:
-        """Only the line knows fair turns and priorities, so such tasks need a reservation first."""
+        """When it may wait here. With a lane or a priority it needs a reservation, as Redis orders those."""
         if self._quickness < -self._most_quickness // 2:
             return LOCAL_WAIT_NEVER
         return (
@@ -92,10 +92,10 @@ class LocalQueue:
         chosen, self._due = self._due, []
         for digest, count in released.items():
             if acquisitions := self._acquisitions.get(digest):
-                # One more finds room that another worker has left.
+                # One extra, in case another worker has released a permit too.
                 chosen += acquisitions[: count + 1]
                 del acquisitions[: count + 1]
-                self._moved.add(digest)
+                self._released_this_tick.add(digest)
         for acquisition in new:
             digest = acquisition.value.digest
             if digest not in self._without_line or not self._acquisitions.get(digest):
@@ -140,9 +140,9 @@ class LocalQueue:
                 for acquisition in acquisitions:
                     acquisition.local_wait = LOCAL_WAIT_NEVER
                 self._send_again(digest)
-            elif digest not in self._moved:
+            elif digest not in self._released_this_tick:
                 self._send_again(digest)
-        self._moved.clear()
+        self._released_this_tick.clear()
         self._without_line &= self._acquisitions.keys()
         self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick) if self._acquisitions else None
 

@@ -68,7 +68,7 @@ class LimitService(Service):
             limiter.check_soon()
 
     async def _release_dropped_limits(self) -> None:
-        """Workers that declare a limit keep marking it as used. The others release its tasks after that."""
+        """Mark this app's limits as in use. Release the waiters of any that no worker has marked lately."""
         store, in_use, unused = self._store, [], []
         await self._save()
         for limited, age in await store.arun(dropped.limited_types(store, self.context.queue_names())):

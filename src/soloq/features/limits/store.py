@@ -66,6 +66,7 @@ class PermitRequest(msgspec.Struct, gc=False):
     pauses: dict[str, int] = field(default_factory=dict)
     """Milliseconds, by digest."""
     reserves_ahead: bool = False
+    """Whether to wake waiters before their permits are free, since this worker's tasks are quick."""
     checks: bool = True
     """Whether to do what is due as well: serve values whose rate has room again, and check old permits."""
 
@@ -89,7 +90,7 @@ class PermitReply(NamedTuple):
     again_in: float
     """Seconds until the limit needs a call with `checks`."""
     time: str
-    """With a grant's index, it names that start."""
+    """The time of the call. TIME:INDEX is a grant's entry in the rate's sorted set `starts`."""
     overtaken: list[int]
     """The grants to tasks that once returned a permit here, and found no room when they came back."""
     paused: list[str]

@@ -7,11 +7,11 @@
 -- Longer than any task waits before it asks again.
 local TTL = 3 * 3600 * 1000
 local TTL_TEXT = int_string(TTL)
--- Ten years, since no step of the clock may end a permit. A dead holder's is found by its lease.
+-- Ten years, so that no jump of the clock expires a permit. A dead worker's permit is released when its lease ends.
 local PERMITS_TTL = '315360000000'
 local CLOCK = Q .. 'clock'
 
--- The limit's time is Redis's, plus all that its clock has stepped back. Starts in the future would block a rate.
+-- The limit's time never goes back: it is Redis's, plus all backward jumps. Starts in the future would block a rate.
 local last_us, stepped_back_us = unpack(call('HMGET', CLOCK, 'last', 'offset'))
 local time_us = math.max(now_us + (tonumber(stepped_back_us) or 0), (tonumber(last_us) or 0) + 1)
 local ticket = time_us

@@ -7,7 +7,8 @@
 local keys = require('limits/keys')
 local values = require('limits/values')
 
--- Scores in a lane. Priority 0 has tickets, which are times in microseconds, and the others have bands on either side.
+-- Scores in a lane. With priority 0 the score is a ticket: the time of arrival in microseconds.
+-- Each other priority has a range of BAND scores, below the tickets if it is higher and above them if it is lower.
 local BAND, LOW_PRIORITIES, FRONT = 1e13, 6e15, -6e15
 local LATE_QUEUE_DELAY_US = 60e6
 

@@ -3,8 +3,9 @@
 -- The request and the reply are PermitRequest and PermitReply in store.py.
 --
 -- A task that is refused joins the value's line (lines.lua). In its turn it gets a reservation, is woken, asks again
--- and is granted. If it does not come in time it is `late`: it keeps its turn, but not the room. If it is granted here
--- and then waits for a later limit of its own, it is `aside`: it returns this permit, and keeps its turn.
+-- and is granted. "Room" is a free permit, and enough of the rate. Two kinds of task go first when they next ask:
+--   late: it did not ask within RESERVED_FOR, and lost its reservation.
+--   aside: it was granted here, and released the permit to wait for another of its limits.
 
 local keys = require('limits/keys')
 local receipt = require('runtime/receipt')
@@ -83,7 +84,7 @@ local function unreserve(value, reservation)
   return true
 end
 
--- The task keeps its turn, but no room.
+-- The task loses its reservation, but goes first when it next asks.
 local function mark_late(value, reservation)
   unreserve(value, reservation)
   forget_cost(value, reservation)
@@ -91,7 +92,7 @@ local function mark_late(value, reservation)
   keys.write('SADD', keys.of('late', value.digest), reservation)
 end
 
--- There may be very many of these, so each is checked less often as they grow.
+-- Schedules a member's next check. The larger the set, the less often each is checked.
 local function check_later(set, member)
   keys.write('ZADD', set, int_string(time + math.max(CHECK_EVERY, call('ZCARD', set))), member)
 end
@@ -271,15 +272,15 @@ local function acquire(index)
   end
 end
 
--- Quick tasks get reservations before their permits are free, and wait for those in a worker. They go in batches,
--- since waking them costs a call. Not so with fair keys, so that a new key has the very next turn.
+-- How many reservations may exceed `concurrent`. Quick tasks are woken early and in batches, and wait in a worker,
+-- since waking costs a call. With fair keys it is 0, so that a new key has the very next turn.
 local function how_far_ahead(value)
   if not (request.reserves_ahead and value.concurrent) or value.lane_waiters > 0 then return 0 end
   local most = math.min(8 * (value.concurrent - 1), MAX_BATCH)
   return value.reserved <= most / 2 and most or 0
 end
 
--- Lets waiters in, strictly in turn, so that small costs never pass a large one.
+-- Gives reservations to waiters, strictly in order, so that cheap tasks never overtake a costly one.
 -- Returns the cost of the waiter that it stopped at, if any.
 local function serve(value)
   local ahead = how_far_ahead(value)

@@ -21,7 +21,7 @@ local function count(value, field, change)
   set(value, field, int_string(value[field]))
 end
 
--- The more specific number wins, and between equals the operator's.
+-- The first that is set: the value's override, its number in by_value=, the limit's override, the limit's own.
 local function choose_numbers(value)
   local digest, override = value.digest, {}
   if has_settings then
@@ -160,7 +160,7 @@ local function correct_cost(value, start, charged, cost)
   end
 end
 
--- When time alone next gives more room, on the limit's clock.
+-- When the pause ends or the oldest start leaves the period, on the limit's clock. False if waiting frees nothing.
 local function next_room(value, cost)
   if value.paused_until then return value.paused_until < math.huge and keys.time + value.paused_until - now end
   if rate_allows(value, cost) then return false end

@@ -14,7 +14,7 @@ local function still_runs(id, worker, token)
   if not lease.is_held(worker, id, token, score) then return false end
   if score * 1000 > now then return true end
   -- Only a worker of this queue can tell whether an outage or a step of the clock has ended the lease, and it then
-  -- recovers the task. If there is none, the holder gets a whole lease more from when the end is first seen.
+  -- recovers the task. In case there is none, the permit lasts one more lease from when the expiry is first seen.
   local lapsed, length = Q .. 'lapsed:' .. score .. ':' .. id, 1000 * require('lifecycle/lease_length').read(id)
   call('SET', lapsed, int_string(now), 'NX', 'PX', int_string(length + LAPSE_KEPT))
   return math.abs(now - call('GET', lapsed)) < length
