@@ -8,7 +8,7 @@ from soloq.info import TaskInfo
 from soloq.presentation import display
 from soloq.snapshots import Blocker, Overview, QueueInfo, ServerInfo
 
-_AWAITED = {"key": "a key", "limit": "a limit", "workflow": "a workflow step"}
+_AWAITED = {"key": "a key", "limit": "a limit", "workflow": display.RUN_AWAITS}
 _TASK_WAITS = {
     "key": "Another task holds its uniqueness key. It starts after that task, and any others ahead of it.",
     "limit": "A limit turned it back. It starts when the limit has room for it.",
