@@ -76,6 +76,42 @@ def before_the_migration():
     run_and_expect(["a2"])
 
 
+def after_a_router_refused_the_migration():
+    with connections["lite"].cursor() as cursor:
+        cursor.execute("drop table soloq_outbox")
+    with pytest.raises(soloq.UsageError) as raised:
+        enqueue_on_commit.using("lite")(record, "a", 1)
+    for command in reversed(re.findall(r"`manage\.py (.*?)`", str(raised.value))):
+        call_command(*command.split(), verbosity=0)
+    enqueue_on_commit.using("lite")(record, "a", 2)
+    run_and_expect(["a2"])
+
+
+def in_a_tenants_schema():
+    """As under django-tenants, whose router and list of tables follow the connection's schema."""
+
+    class SharedOnly:
+        def allow_migrate(self, db, app_label, **_):
+            return not hasattr(connections[db], "tenant")
+
+    connection.tenant, connection.introspection.table_names = "tenant", list
+    connection.cursor().execute("create schema tenant; set search_path to tenant, public")
+    with override_settings(DATABASE_ROUTERS=[SharedOnly()]):
+        with stranded():
+            enqueue_on_commit(record, "a", 1)
+        assert outbox_status(app)[0][:2] == ("default", 1)
+        run_and_expect(["a1"])
+
+
+def manual_transactions():
+    transaction.set_autocommit(False)
+    for step, end in enumerate([transaction.rollback, transaction.commit]):
+        enqueue_on_commit(record, "a", step)
+        end()
+    transaction.set_autocommit(True)
+    run_and_expect(["a1"])
+
+
 def settings_are_checked():
     class NoSoloq:
         def allow_migrate(self, db, app_label, **_):
@@ -89,6 +125,8 @@ def settings_are_checked():
     with patch.dict(connections["lite"].settings_dict, OPTIONS={}):
         (error,) = checks.run_checks()
         assert error.id == "soloq.E002" and '{"transaction_mode": "IMMEDIATE"}' in error.hint
+    with override_settings(TENANT_APPS=["soloq.contrib.django"]):
+        assert [error.id for error in checks.run_checks()] == ["soloq.E003"]
     with override_settings(SOLOQ={"ulr": "local"}):
         (error,) = checks.run_checks()
         assert error.id == "soloq.E001" and "Did you mean 'url'" in error.msg

@@ -3,12 +3,13 @@
 from typing import Any
 
 from django.apps import AppConfig
+from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
 from soloq.app import scopes
-from soloq.contrib.django.outbox import obstacle
+from soloq.contrib.django.outbox import APP_NAME, obstacle
 from soloq.contrib.django.project import adopt, get_app
 
 
@@ -28,6 +29,9 @@ def _check_settings(**_: object) -> list[Any]:
         get_app()
     except ImproperlyConfigured as error:
         return [checks.Error(str(error), id="soloq.E001")]
+    if APP_NAME in getattr(settings, "TENANT_APPS", ()):
+        hint = f"List {APP_NAME!r} in SHARED_APPS only, and drop soloq_outbox from each tenant's schema."
+        return [checks.Error("Workers do not read an outbox in a tenant's schema.", hint, id="soloq.E003")]
     return [
         checks.Error(
             f"Workers write to the SQLite database {alias!r}, so your own transactions could fail with "

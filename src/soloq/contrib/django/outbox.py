@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from django.apps import apps
+from django.core.signals import setting_changed
 from django.db import connections, router
 
 from soloq.app.app import App
@@ -52,9 +55,23 @@ def obstacle(alias: str) -> str | None:
         return f"Database {alias!r} is not set up. Name another: enqueue_on_commit.using(ALIAS)(task, ...)."
     if connections[alias].vendor not in DIALECTS:
         return f"The outbox works on {', '.join(DIALECTS)}, and database {alias!r} is none of them."
-    if not router.allow_migrate_model(alias, apps.get_model("soloq", "OutboxRow")):
+    if not (router.allow_migrate_model(alias, _model()) or _allowed_in_a_worker(alias)):
         return f"Let DATABASE_ROUTERS allow the app 'soloq' to migrate on database {alias!r}."
     return None
+
+
+@cache
+def _allowed_in_a_worker(alias: str) -> bool:
+    """A router may answer for the request's tenant. A new thread has none, as a relay has none."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(router.allow_migrate_model, alias, _model()).result()
+
+
+setting_changed.connect(lambda **_: _allowed_in_a_worker.cache_clear(), weak=False)
+
+
+def _model() -> Any:
+    return apps.get_model("soloq", "OutboxRow")
 
 
 class DjangoTable(Table):
@@ -75,7 +92,7 @@ class DjangoTable(Table):
         if self.is_read_only():
             return []
         # Rows of stored format 1 name no alias.
-        return [with_suffix(destination, self.suffix), *([] if self.replicates else [destination])]
+        return [with_suffix(destination, self.suffix), *([] if self.is_copy() else [destination])]
 
     @property
     def in_transaction(self) -> bool:
@@ -86,14 +103,24 @@ class DjangoTable(Table):
         alias = self.connection.alias
         remedy = obstacle(alias)
         if remedy or not self.exists():
-            remedy = remedy or f"Run `manage.py migrate soloq --database {alias}` to create its table."
+            # Django records a migration as applied even where a router has refused it.
+            remedy = remedy or (
+                f"Run `manage.py migrate soloq --database {alias}` to create its table. If that applies "
+                f"nothing, first run `manage.py migrate soloq zero --fake --database {alias}`."
+            )
             raise UsageError(f"enqueue_on_commit has no outbox in database {alias!r}. {remedy}")
 
     def exists(self) -> bool:
         place = self.suffix, str(self.connection.settings_dict["NAME"])
-        if place not in _seen_tables and TABLE_NAME in self.connection.introspection.table_names():
+        if place not in _seen_tables and self._is_visible():
             _seen_tables.add(place)
         return place in _seen_tables
+
+    def _is_visible(self) -> bool:
+        if self._is_postgres:
+            # A backend for tenants lists only the tenant's own tables.
+            return bool(self.execute("SELECT to_regclass(%s)", [self.name])[0][0])
+        return TABLE_NAME in self.connection.introspection.table_names()
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Sequence[Any]]:
         with self.connection.cursor() as cursor:
@@ -122,7 +149,7 @@ class _Database:
     @contextmanager
     def open(self) -> Iterator[Table | None]:
         was_open = is_open(connections[self.name])
-        is_primary = router.db_for_write(apps.get_model("soloq", "OutboxRow")) == self.name
+        is_primary = router.db_for_write(_model()) == self.name
         table = (DjangoTable if was_open else _RelayTable)(self.name, is_primary=is_primary)
         try:
             yield table if table.exists() else None

@@ -18,6 +18,7 @@ from soloq.app.function import Enqueuer
 from soloq.client.client import Client
 from soloq.client.handle import TaskHandle
 from soloq.contrib.deferred import Deferred, defer
+from soloq.contrib.django.internals import is_in_atomic
 from soloq.contrib.django.outbox import DjangoTable, outbox_for
 from soloq.contrib.django.project import HAS_DJANGO_TASKS, backend_of
 from soloq.errors import UsageError
@@ -106,6 +107,8 @@ def _on_commit(alias: str, deferred: Deferred, announce: _Announce | None) -> No
     # If the insert fails, this makes the user's transaction roll back.
     with transaction.atomic(alias, savepoint=False) if in_transaction else nullcontext():
         table.insert([staged.row])
+    if in_transaction and not is_in_atomic(table.connection):
+        return  # Django does not tell of a manual commit, so a relay sends the row.
     batch = _batches.setdefault((id(table.connection), id(outbox)), _Batch(outbox, table))
     batch.rows.append(staged.row)
     transaction.on_commit(partial(batch.send, staged, announce), alias)
