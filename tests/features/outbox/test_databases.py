@@ -221,7 +221,7 @@ def test_a_backlog_that_redis_refuses_holds_up_no_other_queue(open_shop, tmp_pat
 
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["standby", "subscriber"])
-def test_a_replica_of_postgresql_is_left_alone(postgres, app, kind):
+def test_a_replica_of_postgresql_is_left_alone(postgres, app, new_app, kind):
     with PostgresServer("wal_level=logical") as primary:
         shop = Shop(app, primary.url("postgres"))
         strand(shop, [(shop.ship, 1)])
@@ -230,19 +230,20 @@ def test_a_replica_of_postgresql_is_left_alone(postgres, app, kind):
             replica.connect() as copy,
         ):
             engine = create_engine(replica.url("postgres"))
-            add_outbox(app, engine, MetaData()).create(engine, checkfirst=True)
+            add_outbox(other := new_app(), engine, MetaData()).create(engine, checkfirst=True)
             if kind == "subscriber":
                 shop.sql("create publication everything for all tables")
                 source = f"host={primary.dir} user=test dbname=postgres"
                 copy.execute(f"create subscription everything connection '{source}' publication everything")
             wait_for(lambda: copy.execute("select 1 from soloq_outbox").fetchall(), "the copy")
-            database = databases_of(app.client)[1]
+            (database,) = databases_of(other.client)
             with database.open() as table:
                 service.relay(database.outbox, table)
-            assert (copy.execute("select sent from soloq_outbox").fetchall(), app.inspector.queues()) == (
-                [(False,)],
-                [],
-            )
+                assert copy.execute("select sent from soloq_outbox").fetchall() == [(False,)]
+                assert app.inspector.queues() == []
+                copy.execute("select pg_promote()" if kind == "standby" else "drop subscription everything")
+                service.relay(database.outbox, table)
+                assert app.inspector.queue_info("default").pending == 1
             engine.dispose()
         shop.engine.dispose()
 
@@ -271,8 +272,7 @@ def test_sqlalchemy_leaves_a_replica_alone(pair, app, new_app, read_only):
         enqueue_on_commit(session, app.client, Task("raw"), queue="idle")
     catch_up(primary, replica)
     replica.sql(f"set global read_only = {int(read_only)}")
-    # Even as an app's only database, a read-only one is not written to.
-    add_outbox(other := new_app() if read_only else app, engines[1], MetaData())
+    add_outbox(other := new_app(), engines[1], MetaData(), primary=read_only)
     replica.sql("stop replica")
     burst(other, queues=["default"])
     burst(app, queues=["default"])
@@ -286,6 +286,19 @@ def test_sqlalchemy_leaves_a_replica_alone(pair, app, new_app, read_only):
     )
     for engine in engines:
         engine.dispose()
+
+
+def test_a_primary_that_also_replicates_is_relayed_once_the_app_says_so(pair, app, new_app, caplog):
+    server = pair[1]
+    server.sql("create database own")
+    shop = Shop(app, server.url("own"))
+    strand(shop, [(shop.ship, 1)])
+    shop.relay()
+    assert shop.rows == 1 and "primary=True" in caplog.text
+    add_outbox(other := new_app(), shop.engine, MetaData(), primary=True)
+    burst(other, queues=["idle"])
+    assert (shop.rows, app.inspector.queue_info("default").pending) == (0, 1)
+    shop.engine.dispose()
 
 
 @pytest.mark.parametrize("user", ["root", "shop"])

@@ -19,10 +19,12 @@ from sqlalchemy.orm import Session
 
 from soloq import App, Task, Unique, UsageError, flow
 from soloq.contrib.sqlalchemy import add_outbox, enqueue_on_commit, outbox_status
+from soloq.contrib.sqlalchemy.outbox import databases_of
 from soloq.features.outbox import service
 from soloq.features.outbox import store as outbox_store
 from soloq.features.outbox.metrics import OutboxCollector
 from soloq.features.outbox.table import Table
+from soloq.testing import isolated
 from tests.features.outbox.producer import POINTS
 from tests.features.outbox.shop import async_url, every_database, marker_lives, replaced, stranded
 from tests.support.servers import ClusterSet, RedisServer, wait_for
@@ -420,13 +422,41 @@ def test_without_add_outbox_the_call_fails_and_names_the_remedy(shop, new_app):
             enqueue_on_commit(session, app.client, Task("raw"))
 
 
-def test_a_session_inside_a_tests_outer_transaction_sends_and_leaves_no_lasting_marker(shop, redis):
-    with shop.engine.connect() as connection, connection.begin() as outer:
+@pytest.mark.parametrize("mode", ["conditional_savepoint", "create_savepoint"])
+def test_a_task_waits_for_the_outer_transaction_of_its_session(shop, redis, mode):
+    with shop.engine.connect() as connection:
+        for order, end in enumerate([connection.rollback, connection.commit]):
+            connection.begin()
+            with Session(connection, join_transaction_mode=mode) as session, session.begin():
+                enqueue_on_commit(session, shop.ship, order)
+            assert redis.keys() == []
+            end()
+    assert shop.sql("select committed_at from soloq_outbox") == [(None,)], "a delay has not begun"
+    burst(shop.app)
+    assert shop.ran == [(1, 0)]
+
+
+def test_a_session_that_owns_its_connections_transaction_sends_at_once(shop):
+    with shop.engine.connect() as connection, Session(connection) as session, session.begin():
+        enqueue_on_commit(session, shop.ship, 1)
+    assert shop.app.inspector.queue_info("default").pending == 1
+
+
+def test_under_the_test_kit_a_task_does_not_wait_for_the_outer_transaction(shop):
+    with isolated(shop.app) as q, shop.engine.connect() as connection, connection.begin() as outer:
         with Session(connection, join_transaction_mode="create_savepoint") as session, session.begin():
             enqueue_on_commit(session, shop.ship, 1)
+        assert (q.drain(), shop.ran) == (1, [(1, 0)])
         outer.rollback()
-    assert shop.app.inspector.queue_info("default").pending == 1
-    assert [life > 0 for life in marker_lives(redis)] == [True]
+
+
+def test_servers_that_differ_only_in_their_sockets_are_told_apart(app):
+    first, second = (create_engine(f"postgresql+psycopg:///shop?host=/run/{name}") for name in "ab")
+    add_outbox(app, first, MetaData())
+    with Session(second) as session, pytest.raises(UsageError, match=r"Call add_outbox\("):
+        enqueue_on_commit(session, app.client, Task("raw"))
+    add_outbox(app, second, MetaData())
+    assert len({database.name for database in databases_of(app.client)}) == 2
 
 
 def test_a_call_from_after_commit_is_saved_too(shop):

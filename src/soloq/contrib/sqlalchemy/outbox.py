@@ -25,7 +25,9 @@ T = TypeVar("T")
 _databases: WeakKeyDictionary[Client, list[ref[OutboxDatabase]]] = WeakKeyDictionary()
 
 
-def add_outbox(app: App, engine: Any, metadata: sa.MetaData, *, name: str = "default") -> sa.Table:
+def add_outbox(
+    app: App, engine: Any, metadata: sa.MetaData, *, name: str = "default", primary: bool = False
+) -> sa.Table:
     """Add the table `soloq_outbox` to your schema, and its relay to the app's workers. Returns the table.
 
     Call it where both producers and workers import it, once for each database.
@@ -35,6 +37,7 @@ def add_outbox(app: App, engine: Any, metadata: sa.MetaData, *, name: str = "def
         engine: An Engine or an AsyncEngine for the database's primary. Workers relay through it.
         metadata: Your schema, such as `Base.metadata`, so that `create_all` and Alembic create the table.
         name: Tells this app's rows from another's. Apps that share a table but not a Redis need a name each.
+        primary: Relay even if the server replicates another, as each of two MySQL primaries does.
     """
     sync_engine = getattr(engine, "sync_engine", engine)
     if not (
@@ -47,7 +50,10 @@ def add_outbox(app: App, engine: Any, metadata: sa.MetaData, *, name: str = "def
     table = _define_table(metadata)
     name, known = validation.name("an outbox's name", name), databases_of(app.client)
     if not any(each.engine is sync_engine for each in known):
-        database = OutboxDatabase(app.client, sync_engine, table, name, is_first=not known)
+        database = OutboxDatabase(app.client, sync_engine, table, name, is_primary=primary)
+        if any(each.name == database.name for each in known):
+            # Prometheus would drop one of two series that have the same labels.
+            database.name += f" #{len(known) + 1}"
         add_relay(app, database.outbox)
         _databases.setdefault(app.client, []).append(ref(database))
     return table
@@ -87,6 +93,13 @@ def _schema_of(table: sa.Table, bind: sa.Engine | sa.Connection) -> str | None:
     return translated.get(table.schema, table.schema)
 
 
+def _address(engine: sa.Engine) -> tuple[object, ...]:
+    """The parameters of a URL may name the server too, as they do for a socket."""
+    url, query = engine.url, engine.url.query
+    host = query.get("unix_socket") or query.get("host") or url.host
+    return engine.dialect.name, host, str(query.get("port") or url.port), url.database
+
+
 def _in_drivers_style(sql: str, paramstyle: str) -> str:
     if paramstyle in ("format", "pyformat"):
         return sql
@@ -102,7 +115,7 @@ class BoundTable(Table):
         # Not the schema of `bind`, which may be a tenant's that no relay reads.
         quote = bind.dialect.identifier_preparer.quote
         name = ".".join(quote(part) for part in (database.schema, TABLE_NAME) if part)
-        super().__init__(name, bind.dialect.name, is_primary=database.is_first)
+        super().__init__(name, bind.dialect.name, is_primary=database.is_primary)
         self._database = database
         self._bind = bind
 
@@ -158,12 +171,12 @@ class OutboxDatabase:
     """One call of `add_outbox`."""
 
     def __init__(
-        self, client: Client, engine: sa.Engine, table: sa.Table, name: str, *, is_first: bool
+        self, client: Client, engine: sa.Engine, table: sa.Table, name: str, *, is_primary: bool
     ) -> None:
         self.engine = engine
         self.table = table
         self.insert = table.insert()
-        self.is_first = is_first
+        self.is_primary = is_primary
         self.schema = _schema_of(table, engine)
         self.name = engine.url.set(query={}).render_as_string(hide_password=True)
         if self.schema != table.schema:
@@ -178,10 +191,8 @@ class OutboxDatabase:
     def is_behind(self, bind: sa.Engine | sa.Connection) -> bool:
         """Also true of another engine for the same database, such as a sync one beside an async one."""
         ours, theirs = self.engine, bind.engine
-        if ours.pool is theirs.pool:
-            return True
-        first, second = ((e.dialect.name, e.url.host, e.url.port, e.url.database) for e in (ours, theirs))
-        return first == second and first[3] not in (None, "", ":memory:")
+        is_named = ours.url.database not in (None, "", ":memory:")
+        return ours.pool is theirs.pool or (is_named and _address(ours) == _address(theirs))
 
     @contextmanager
     def open(self) -> Iterator[Table | None]:

@@ -127,7 +127,10 @@ def _write_if_committing(session: Session, transaction: SessionTransaction) -> N
 def _write(batch: _Batch, connect: Callable[[Engine | Connection], Engine | Connection]) -> None:
     by_place: dict[_Place, list[NewRow]] = defaultdict(list)
     for place, row in batch.waiting:
-        by_place[place].append(row._replace(committed_at=time.time()))
+        # On a connection of the user's, the real commit may come later, or never.
+        by_place[place].append(
+            row._replace(committed_at=time.time()) if isinstance(place[1], Engine) else row
+        )
     for (database, bind), rows in by_place.items():
         table = BoundTable(database, connect(bind))
         if not table.exists():
@@ -183,9 +186,13 @@ def _send(session: Session, batch: _Batch) -> None:
     # What an after_commit listener enqueued gets a transaction of its own.
     _write(batch, lambda bind: bind)
     for (database, bind), rows in batch.written.items():
-        store = database.outbox.client.store
+        store, table = database.outbox.client.store, BoundTable(database, bind)
+        # SQLAlchemy does not tell when an outer transaction has committed, so a relay sends its rows.
+        # A test's outer transaction never commits.
+        if table.in_transaction and not store.is_redirected:
+            continue
         run = partial(_run_on_loop, store) if bind.dialect.is_async else store.run
-        database.outbox.send_committed(BoundTable(database, bind), rows, run)
+        database.outbox.send_committed(table, rows, run)
 
 
 def _run_on_loop(store: Store, operation: Operation[Any]) -> Any:

@@ -29,9 +29,8 @@ def relay(outbox: Outbox, table: Table, is_stopping: Callable[[], bool] = bool) 
         return
     if not (destinations := table.destinations(outbox.destination)):
         if not table.is_read_only():
-            outbox.warn(
-                "replica", "Table %s is on a replica, so its rows are left to the primary.", table.name
-            )
+            remedy = "Give add_outbox the primary's engine, or primary=True if the app does write here."
+            outbox.warn("replica", "Table %s is on a replica, so it is not relayed. %s", table.name, remedy)
         return
     store, now, limit = outbox.client.store, time.time(), FIRST_READ
     unreachable: set[str] = set()

@@ -10,7 +10,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -86,7 +85,7 @@ class Table(ABC):
 
     def destinations(self, destination: str) -> list[str]:
         """The values of `destination` whose rows a relay may change here. None of them on a replica."""
-        return [] if self.is_read_only() or self.replicates else [destination]
+        return [] if self.is_read_only() or self.is_copy() else [destination]
 
     def is_read_only(self) -> bool:
         """MySQL lets an administrator write even so, which would stop its replication."""
@@ -94,16 +93,15 @@ class Table(ABC):
             return self.execute("SELECT @@global.read_only")[0][0] not in (0, "OFF")
         return self._is_postgres and bool(self.execute("SELECT pg_is_in_recovery()")[0][0])
 
-    @cached_property
-    def replicates(self) -> bool:
-        """Whether the table is a copy of another server's, though it may take writes."""
-        # A user may lack the right to ask.
-        with suppress(Exception):
-            if self._is_mysql and not self._is_primary:
-                return bool(self.execute("SHOW REPLICA STATUS"))
-            if self._is_postgres and not self._is_primary:
-                subscribed = "SELECT 1 FROM pg_subscription_rel WHERE srrelid = to_regclass(%s)"
-                return bool(self.execute(subscribed, [self.name]))
+    def is_copy(self) -> bool:
+        """Whether the table follows another server's, though it may take writes. A failover changes that."""
+        if self._is_primary or not (self._is_mysql or self._is_postgres):
+            return False
+        subscribed = "SELECT 1 FROM pg_subscription_rel WHERE srrelid = to_regclass(%s)", [self.name]
+        # A user may lack the right to ask. The second try tells that from a lost connection.
+        for _ in range(2):
+            with suppress(Exception):
+                return bool(self.execute(*subscribed if self._is_postgres else ("SHOW REPLICA STATUS", ())))
         return False
 
     def insert(self, rows: Sequence[NewRow]) -> None:
