@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from soloq import Client, OutcomeUnknownError, StoreError, StoreUnavailableError, Task
+from soloq import Client, Inspector, OutcomeUnknownError, StoreError, StoreUnavailableError, Task
 from soloq.store.connection.operation import Node
 from soloq.store.connection.topology import ask
 from tests.store.load import under_load
@@ -140,6 +140,13 @@ def test_a_url_that_mistakes_the_servers_says_so(tmp_path):
         ]:
             with pytest.raises(StoreError, match=told):
                 Client(url).enqueue(Task("t"))
+        for url, told in [
+            (replica.url, "is a replica"),
+            (f"redis://{servers.sentinels[0].address}", "is a sentinel"),
+            (servers.url + "&min_replicas=2", "has 1 of the 2 replicas"),
+        ]:
+            (problem,) = (each for each in Inspector(url).diagnose() if each.level != "advice")
+            assert told in problem.text
 
 
 def test_a_user_without_info_is_told_that_sentinel_needs_it(tmp_path):

@@ -15,6 +15,7 @@ from soloq.store.connection.url import parse_url
     [
         ("redis://cache", Node("cache", 6379)),
         ("redis://cache:7000/", Node("cache", 7000)),
+        ("redis://cache/2/", Node("cache", 6379, 2)),
         ("redis://:p%40ss+@cache.internal:7000/3", Node("cache.internal", 7000, 3, None, "p@ss+")),
         ("redis://app:a:b@c@[::1]:7000?db=2", Node("::1", 7000, 2, "app", "a:b@c")),
         ("redis://my_cache?username=app&password=pw", Node("my_cache", 6379, 0, "app", "pw")),

@@ -12,7 +12,7 @@ import msgspec
 
 from soloq.errors import StoreError
 from soloq.store.connection import hash_tags
-from soloq.store.connection.link import cannot_run_scripts
+from soloq.store.connection.link import Link, cannot_run_scripts
 from soloq.store.connection.operation import TRANSIENT_ERRORS, ErrorReply, Node, Operation
 from soloq.store.connection.replicas import WAIT_PROBE, is_forbidden
 from soloq.store.connection.topology import read_info
@@ -47,14 +47,28 @@ def check_server(store: Store) -> Operation[list[Finding]]:
             findings.append(Finding("warning", text))
             continue
         info = {} if isinstance(reply, ErrorReply) else read_info(reply)
+        if "sentinel_masters" in info:
+            return [Finding("error", f"{node} is a sentinel. Write redis-sentinel://HOST:PORT?master=NAME.")]
         findings.extend(_judge(node, info, allow_eviction))
-        has_replicas = info.get("role") == "master" and info.get("connected_slaves", "0") != "0"
-        if has_replicas and link.topology.waits_for_replicas and is_forbidden(wait):
-            text = f"Redis at {node} refuses WAIT, so a failover can lose the newest tasks. Allow WAIT."
-            findings.append(Finding("warning", text))
+        if problem := _replication_problem(link, info, refuses_wait=is_forbidden(wait)):
+            findings.append(Finding("warning", f"Redis at {node} {problem}"))
     if not any(finding.level == "error" for finding in findings):
         findings = [*(yield from _check_scripts(store)), *findings, *(yield from _check_hash_tags(store))]
     return [*(yield from check_format(store)), *findings]
+
+
+def _replication_problem(link: Link, info: dict[str, str], *, refuses_wait: bool) -> str | None:
+    """None of these stops a worker, since it may be starting during a failover."""
+    if info.get("role") == "slave":
+        return "is a replica, so it takes no tasks. Unless a failover is under way, use the primary's URL."
+    replicas = int(info.get("connected_slaves", 0))
+    if "connected_slaves" in info and replicas < link.min_replicas:
+        return (
+            f"has {replicas} of the {link.min_replicas} replicas that min_replicas needs, so enqueues fail."
+        )
+    if replicas and link.topology.waits_for_replicas and refuses_wait:
+        return "refuses WAIT, so a failover can lose the newest tasks. Allow WAIT."
+    return None
 
 
 def check_writable(store: Store, queue: str) -> Operation[None]:

@@ -90,7 +90,7 @@ def parse_url(url: str | None) -> Target:
         raise _bad("it has a # or an @ out of place", _ESCAPE_HINT)
     query = _query(raw_query, _PARAMETERS[scheme], _IGNORED)
     if not is_socket:
-        topology = _on_network(scheme, userinfo, hosts, path, query)
+        topology = _on_network(scheme, userinfo, hosts, path.removesuffix("/"), query)
     elif hosts or not path:
         raise _bad(f"a socket needs an absolute path, as in {scheme}:///run/redis.sock")
     else:
