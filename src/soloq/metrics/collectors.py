@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -16,7 +17,7 @@ from soloq.errors import StoreError
 from soloq.features.limits.values import LimitInfo
 from soloq.features.schedules.values import ScheduleEntry
 from soloq.metrics.timings import BOUNDS, MOST_SERIES, OTHER, WAIT, Snapshot
-from soloq.snapshots import Backlog, DedupCount, Overview, QueueInfo
+from soloq.snapshots import Backlog, DedupCount, Overview
 from soloq.store.operations.fail_fast import fail_fast
 
 if TYPE_CHECKING:
@@ -40,6 +41,11 @@ _BY_QUEUE = (
     (GaugeMetricFamily, "soloq_queue_workers", "workers", "Worker processes that take the queue's tasks."),
 )
 _WAIT_REASONS = "key", "limit", "workflow", "handler"
+_BY_WAIT = (
+    ("soloq_tasks_waiting", "count", "Tasks that wait for this reason."),
+    ("soloq_tasks_waiting_oldest_seconds", "oldest_age", "Their longest wait."),
+)
+_DROPS = {"age": "dropped_by_age", "count": "dropped_by_count", "cancelled": "dropped_cancelled"}
 _BY_LIMIT = (
     ("running", "Attempts that hold a permit."),
     ("concurrent", "How many attempts may run at once."),
@@ -59,7 +65,7 @@ class QueueCollector(Collector):
         self._inspector = inspector
 
     def describe(self) -> Iterator[Metric]:
-        """Return no names, so that a registry does not query Redis to learn them."""
+        """Return the metrics with no samples, so that a registry need not query Redis for their names."""
         yield from _queue_metrics(Overview([]), [], is_up=True)
         yield from _schedule_metrics([])
         yield from _limit_metrics([])
@@ -99,69 +105,51 @@ class QueueCollector(Collector):
         )
 
 
-def _queue_metrics(overview: Overview, counts: Sequence[DedupCount], *, is_up: bool) -> Iterator[Metric]:
-    yield GaugeMetricFamily("soloq_store_up", "1 if Redis answered this scrape.", is_up)
-    queues = overview.queues
-    shards = GaugeMetricFamily("soloq_store_shards_down", "Cluster primaries that did not answer.")
-    if is_up:
-        shards.add_metric([], len(overview.shards_down))
-    yield shards
-    tasks = GaugeMetricFamily("asynq_tasks_enqueued_total", "Tasks in each state.", labels=["queue", "state"])
-    for info in queues:
-        for state in _STATES:
-            tasks.add_metric([info.queue, state], info.count(state))
-    yield tasks
-    for kind, name, field, meaning in _BY_QUEUE:
-        family = kind(name, meaning, labels=["queue"])
-        for info in queues:
-            if (value := getattr(info, field)) is not None:
-                family.add_metric([info.queue], value)
-        yield family
-    yield _runnable(queues)
-    yield _deduplicated(counts)
-    yield _archive_drops(queues)
-    yield from _waiting(queues)
-
-
-def _runnable(queues: Sequence[QueueInfo]) -> Metric:
-    """The figure to autoscale on. More workers would not help tasks that wait for a key or a limit."""
-    family = GaugeMetricFamily("soloq_tasks_runnable", "Tasks that run, or could run now.", labels=["queue"])
-    for info in queues:
-        family.add_metric([info.queue], info.active + (0 if info.paused else info.pending + info.due))
+def gauge(
+    name: str,
+    meaning: str,
+    labels: Sequence[str],
+    samples: Iterable[Sequence[Any]],
+    kind: Any = GaugeMetricFamily,
+) -> Metric:
+    """Each sample is its labels and then its value. One whose value is None is left out."""
+    family: Metric = kind(name, meaning, labels=labels)
+    for *values, number in samples:
+        if number is not None:
+            kind.add_metric(family, values, number)
     return family
 
 
-def _waiting(queues: Sequence[QueueInfo]) -> Iterator[Metric]:
-    labels = ["queue", "reason"]
-    counts = GaugeMetricFamily("soloq_tasks_waiting", "Tasks that wait for this reason.", labels=labels)
-    ages = GaugeMetricFamily("soloq_tasks_waiting_oldest_seconds", "Their longest wait.", labels=labels)
-    for info in queues:
-        for reason in _WAIT_REASONS:
-            backlog = info.waiting.get(reason, Backlog(0, 0))
-            counts.add_metric([info.queue, reason], backlog.count)
-            ages.add_metric([info.queue, reason], backlog.oldest_age)
-    yield from (counts, ages)
+_counter = partial(gauge, kind=CounterMetricFamily)
+
+
+def _queue_metrics(overview: Overview, counts: Sequence[DedupCount], *, is_up: bool) -> Iterator[Metric]:
+    queues, down = overview.queues, len(overview.shards_down) if is_up else None
+    yield GaugeMetricFamily("soloq_store_up", "1 if Redis answered this scrape.", is_up)
+    yield gauge("soloq_store_shards_down", "Cluster primaries that did not answer.", [], [[down]])
+    states = ((info.queue, state, info.count(state)) for info in queues for state in _STATES)
+    yield gauge("asynq_tasks_enqueued_total", "Tasks in each state.", ["queue", "state"], states)
+    for kind, name, field, meaning in _BY_QUEUE:
+        yield gauge(name, meaning, ["queue"], ((info.queue, getattr(info, field)) for info in queues), kind)
+    # The figure to autoscale on. More workers would not help tasks that wait for a key or a limit.
+    runnable = (
+        (info.queue, info.active + (0 if info.paused else info.pending + info.due)) for info in queues
+    )
+    yield gauge("soloq_tasks_runnable", "Tasks that run, or could run now.", ["queue"], runnable)
+    yield _deduplicated(counts)
+    labels = "queue", "reason"
+    drops = (
+        (info.queue, reason, getattr(info, field)) for info in queues for reason, field in _DROPS.items()
+    )
+    yield _counter("soloq_archive_dropped_total", "Tasks deleted by a limit of the archive.", labels, drops)
+    waits = [(i.queue, why, i.waiting.get(why, Backlog(0, 0))) for i in queues for why in _WAIT_REASONS]
+    for name, field, meaning in _BY_WAIT:
+        yield gauge(name, meaning, labels, ((queue, why, getattr(wait, field)) for queue, why, wait in waits))
 
 
 def _runs(counts: dict[str, dict[str, int]]) -> Metric:
-    family = GaugeMetricFamily(
-        "soloq_workflow_runs", "Stored runs. A held one is also live.", labels=["queue", "state"]
-    )
-    for queue, by_state in counts.items():
-        for state, count in by_state.items():
-            family.add_metric([queue, state], count)
-    return family
-
-
-def _archive_drops(queues: Sequence[QueueInfo]) -> Metric:
-    family = CounterMetricFamily(
-        "soloq_archive_dropped_total", "Tasks deleted by a limit of the archive.", labels=["queue", "reason"]
-    )
-    for info in queues:
-        family.add_metric([info.queue, "age"], info.dropped_by_age)
-        family.add_metric([info.queue, "count"], info.dropped_by_count)
-        family.add_metric([info.queue, "cancelled"], info.dropped_cancelled)
-    return family
+    runs = ((queue, *count) for queue, by_state in counts.items() for count in by_state.items())
+    return gauge("soloq_workflow_runs", "Stored runs. A held one is also live.", ["queue", "state"], runs)
 
 
 def _schedule_metrics(entries: Sequence[ScheduleEntry]) -> Iterator[Metric]:
@@ -201,14 +189,8 @@ def _deduplicated(counts: Sequence[DedupCount]) -> Metric:
         type = count.type if place < MOST_SERIES else OTHER
         totals[count.queue, type, "refused"] += count.refused
         totals[count.queue, type, "replaced"] += count.replaced
-    family = CounterMetricFamily(
-        "soloq_enqueues_deduplicated_total",
-        "Enqueues that made no new task.",
-        labels=["queue", "task_type", "outcome"],
-    )
-    for labels, total in totals.items():
-        family.add_metric(labels, total)
-    return family
+    labels, samples = ("queue", "task_type", "outcome"), ((*key, total) for key, total in totals.items())
+    return _counter("soloq_enqueues_deduplicated_total", "Enqueues that made no new task.", labels, samples)
 
 
 class TimingsCollector(Collector):

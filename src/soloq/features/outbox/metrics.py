@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from soloq.app.app import App
 from soloq.features.outbox.inspection import OutboxStatus, outbox_status
+from soloq.metrics.collectors import gauge
 
 log = logging.getLogger("soloq.metrics")
 
@@ -32,7 +33,7 @@ class OutboxCollector(Collector):
         self._app = app
 
     def describe(self) -> Iterator[Metric]:
-        """Return no names, so that a registry does not query the database to learn them."""
+        """Return the metrics with no samples, so that a registry need not query a database for names."""
         return _metrics([], is_up=True)
 
     def collect(self) -> Iterator[Metric]:
@@ -47,7 +48,4 @@ class OutboxCollector(Collector):
 def _metrics(statuses: Sequence[OutboxStatus], *, is_up: bool) -> Iterator[Metric]:
     yield GaugeMetricFamily("soloq_outbox_up", "1 if the databases answered this scrape.", is_up)
     for name, field, meaning in _GAUGES:
-        family = GaugeMetricFamily(name, meaning, labels=["database"])
-        for status in statuses:
-            family.add_metric([status.database], getattr(status, field))
-        yield family
+        yield gauge(name, meaning, ["database"], ((each.database, getattr(each, field)) for each in statuses))
