@@ -61,7 +61,7 @@ def obstacle(alias: str) -> str | None:
 
 
 @cache
-def _allowed_in_a_worker(alias: str) -> bool:
+def _allowed_in_a_worker(alias: str) -> Any:
     """A router may answer for the request's tenant. A new thread has none, as a relay has none."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(router.allow_migrate_model, alias, _model()).result()
@@ -101,22 +101,17 @@ class DjangoTable(Table):
     def require(self) -> None:
         """Raises, with the remedy, unless the table is there."""
         alias = self.connection.alias
-        remedy = obstacle(alias)
-        if remedy or not self.exists():
+        remedy, place = obstacle(alias), (alias, str(self.connection.settings_dict["NAME"]))
+        if remedy or not (place in _seen_tables or self.exists()):
             # Django records a migration as applied even where a router has refused it.
             remedy = remedy or (
                 f"Run `manage.py migrate soloq --database {alias}` to create its table. If that applies "
                 f"nothing, first run `manage.py migrate soloq zero --fake --database {alias}`."
             )
             raise UsageError(f"enqueue_on_commit has no outbox in database {alias!r}. {remedy}")
+        _seen_tables.add(place)
 
     def exists(self) -> bool:
-        place = self.suffix, str(self.connection.settings_dict["NAME"])
-        if place not in _seen_tables and self._is_visible():
-            _seen_tables.add(place)
-        return place in _seen_tables
-
-    def _is_visible(self) -> bool:
         if self._is_postgres:
             # A backend for tenants lists only the tenant's own tables.
             return bool(self.execute("SELECT to_regclass(%s)", [self.name])[0][0])
