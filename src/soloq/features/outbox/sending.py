@@ -143,9 +143,9 @@ class Sender:
             if (
                 conflict
                 and "signal" in params
-                and conflict.outcome in (Outcome.DUPLICATE, Outcome.ID_CONFLICT)
+                and conflict.outcome not in (Outcome.SIGNALLED, Outcome.REPLACED)
             ):
-                message = "Signal %r is dropped: run %r has too many waiting signals, or has ended."
+                message = "Signal %r is dropped: run %r has a full journal, or has ended."
                 log.error(message, params["signal"][0], conflict.id)
 
     def _call(self, batch: Sequence[_Loaded]) -> Any:
