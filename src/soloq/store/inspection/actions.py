@@ -235,6 +235,11 @@ def _on_places(
     return result
 
 
+def finish_deletions(store: Store, queue: str) -> Operation[None]:
+    """For a queue that is being removed: stop the steps that its deleted runs have in other queues."""
+    return run_jobs.release_all(store, queue)
+
+
 def on_selection(
     store: Store, queue: str, only: Selection, act: Callable[..., Operation[BulkResult]]
 ) -> Operation[BulkResult]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from soloq.errors import QueueNotEmptyError
-from soloq.features.workflows import jobs as run_jobs
 from soloq.info import TaskState
 from soloq.snapshots import OnProgress
 from soloq.store.connection.operation import Operation
@@ -49,8 +48,7 @@ def remove(store: Store, queue: str, *, force: bool, progress: OnProgress | None
             result = yield from actions.on_state(store, queue, "delete", state, progress=on_batch, force=True)
             deleted += result.done
         if force:
-            # Otherwise the steps of its runs would go on in other queues.
-            yield from run_jobs.release_all(store, queue)
+            yield from actions.finish_deletions(store, queue)
         if (yield from _delete_leftovers(store, queue, force)):
             return deleted
     raise QueueNotEmptyError(

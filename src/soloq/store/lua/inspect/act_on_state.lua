@@ -13,17 +13,6 @@ local walk = require('inspect/walk')
 local state, group = request.state, request.group
 local reply = { false, 0, 0, 0 }
 
--- Returns the refusal, if the task is a step that an action on a tag or a fair key leaves to its runs.
-local function needed_by_run(task)
-  local filter = task.watched and request.action ~= 'run' and request.filter
-  local tag = filter and (filter.tag or (filter.fair_key and ''))
-  if not tag or not tasks.LIVE[task.state] then return end
-  local run_id, queue = require('workflows/hooks').run_that_needs(task, tag)
-  if not run_id then return end
-  call('HSET', TASK .. task.id, 'run_by', request.token)
-  return { 'needed', run_id, queue }
-end
-
 -- Returns whether the id stays in its place.
 local function visit(id, take_out)
   take_out = take_out or actions.unlist
@@ -47,7 +36,7 @@ local function visit(id, take_out)
   -- A cancelled run lives on to clean up, and may be met again in its next state.
   local cancels_run = task.run and (request.action == 'cancel' or request.action == 'archive')
   if cancels_run and call('HGET', hash, 'run_by') == 'done ' .. request.token then return true end
-  local refused, stays = needed_by_run(task), false
+  local refused, stays = actions.needed_by_run(task), false
   if not refused then refused, stays = actions.apply(task, take_out) end
   if cancels_run and not refused then call('HSET', hash, 'run_by', 'done ' .. request.token) end
   if refused then append(reply, { id, unpack(refused, 1, 3) }) else reply[3] = reply[3] + 1 end

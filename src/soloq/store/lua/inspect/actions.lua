@@ -1,6 +1,6 @@
 -- What an operator can do to one task. An action returns nothing, or why it was refused:
 -- {reason, the id of the task in the way, that task's state}. `take_out` unlists the task.
--- A second value says that the task keeps its place although the action was done.
+-- An action that does not call `take_out` must `return nil, true`, or an action on a whole state skips tasks.
 
 local admit = require('lifecycle/admit')
 local budget = require('inspect/budget')
@@ -129,6 +129,17 @@ local function is_being_aggregated(task)
   return task.state == 'aggregating' and not call('ZSCORE', states.key_of('aggregating', task.group or ''), task.id)
 end
 
+-- Returns the refusal, if the task is a step that an action on a tag or a fair key leaves to its runs.
+local function needed_by_run(task)
+  local filter = task.watched and request.action ~= 'run' and request.filter
+  local tag = filter and (filter.tag or (filter.fair_key and ''))
+  if not tag or not tasks.LIVE[task.state] then return end
+  local run_id, queue = require('workflows/hooks').run_that_needs(task, tag)
+  if not run_id then return end
+  call('HSET', TASK .. task.id, 'run_by', request.token)
+  return { 'needed', run_id, queue }
+end
+
 -- request: {action, allowed (the states that allow it), go_channel, force}.
 -- Sets `task.ends_later` if the task was only asked to stop.
 local function apply(task, take_out)
@@ -152,5 +163,6 @@ return {
   due_now = due_now,
   lock_left = lock_left,
   is_being_aggregated = is_being_aggregated,
+  needed_by_run = needed_by_run,
   apply = apply,
 }

@@ -21,7 +21,7 @@ end
 for index = 2, #ARGV do
   local key = ARGV[index]
   local kind = string.match(key, '^%l*', #Q + 1)
-  -- An outbox has yet to tell the workflows of other queues that their steps are gone.
+  -- `outbox:QUEUE` has step outcomes that are not yet delivered. It is not the outbox of SQL rows.
   -- An outbox_marker keeps its row from being sent again.
   if kind ~= 'outbox' and (EXPIRING[kind] or call('PTTL', key) == -1) then call('UNLINK', key) end
 end
