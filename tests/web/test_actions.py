@@ -136,7 +136,7 @@ def test_a_button_skips_a_task_that_has_left_the_state_shown(app, hand, visitor,
     app.inspector.run_task("default", "retry")
     hand.settle(*hand.claim())
     page = page.press(do).press(do) if do == "Delete" else page.press(do)
-    assert page.notice.startswith("Skipped task “retry” in queue “default” that had left the retry state.")
+    assert page.notice == f"Cannot {do.lower()} task 'retry' in queue 'default': it is completed now."
     assert states(app, "retry") == ["completed"]
 
 
