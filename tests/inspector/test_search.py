@@ -196,6 +196,6 @@ def test_a_costly_live_search_rests_before_it_is_repeated(client, monkeypatch):
     live, counts = live_search.LiveSearch(start), []
     for pause in 0, 9, 2:
         now += pause
-        counts.append(client.store.run(live.advance(to_the_end=True)).count)
+        counts.append([client.store.run(live.advance()) for _ in range(4)][-1].count)
         client.enqueue(Task("t"))
     assert counts == [600, 600, 602]

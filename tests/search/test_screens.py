@@ -87,3 +87,10 @@ def test_a_command_in_the_wrong_queue_names_the_right_one(order, soloq, inspecto
 
 def test_a_blank_search_is_no_error(order, visitor):
     assert visitor.http.get("/find?text=+", follow_redirects=False).headers["location"] == "/"
+
+
+def test_a_type_of_key_stays_exact_until_a_link_widens_it(client, visitor):
+    client.enqueue(Task("email:send"), unique=True)
+    keys = visitor.open("/unique", type="email").part("keys")
+    assert "No key matches" in keys.text and "the type email*" in keys.text
+    assert "1 key held" in visitor.open("/unique", type="email*").part("keys").text

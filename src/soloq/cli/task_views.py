@@ -39,19 +39,7 @@ def print_list(tasks: list[TaskInfo], state: TaskState | None, empty: str) -> No
 
 def print_findings(found: Findings) -> None:
     heads = ["queue", "id", "type", "state", "status", "found in", "error", "payload"]
-    rows = [
-        [
-            t.queue,
-            t.id,
-            t.type,
-            t.state,
-            display.outcome(t),
-            display.found_in(m),
-            _COLUMNS["error"](t),
-            t.payload,
-        ]
-        for m, t in ((match, match.task) for match in found.matches)
-    ]
+    rows = [[*display.match_row(m), _COLUMNS["error"](m.task), m.task.payload] for m in found.matches]
     output.print_table(heads, rows, "No stored task matches.", cut=["error", "payload"])
 
 

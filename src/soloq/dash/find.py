@@ -10,7 +10,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.widgets import Input, Static
 
-from soloq.dash.screen import BACK, COLOURS, LiveScreen, Table, cell
+from soloq.dash.screen import BACK, COLOURS, LiveScreen, Table, cell, error_and_payload
 from soloq.dash.task import TaskScreen
 from soloq.inspector.inspector import Inspector
 from soloq.inspector.live_search import LiveSearch
@@ -51,32 +51,12 @@ class FindScreen(LiveScreen):
         self.say("hint", Text(display.visible(display.found(found) + rest)))
 
     def _show(self, found: Findings) -> None:
-        rows = [
-            (
-                t.queue,
-                t.type,
-                str(t.state),
-                t.id,
-                display.outcome(t),
-                display.found_in(m),
-                display.preview(t.payload),
-            )
-            for m, t in ((match, match.task) for match in found.matches)
-        ]
-        rows += [
-            (
-                k.queue,
-                k.type,
-                display.key_status(k),
-                k.holder,
-                "",
-                "uniqueness key",
-                display.key_text(k) or k.name,
-            )
-            for k in found.keys
-        ]
-        had_rows, self._targets = bool(self._targets), [(row[0], row[3]) for row in rows]
-        names = display.distinct_names([name for row in rows for name in row[:2]], 24)
+        rows = [(*display.match_row(match), error_and_payload(match.task)) for match in found.matches]
+        for key in found.keys:
+            status, text = display.key_status(key), cell(display.key_text(key) or key.name, "dim")
+            rows.append((key.queue, key.holder, key.type, status, "", "uniqueness key", text))
+        had_rows, self._targets = bool(self._targets), [row[:2] for row in rows]
+        names = display.distinct_names([name for row in rows for name in (row[0], row[2])], 24)
         cells = {
             f"{queue}\n{id}\n{place >= len(found.matches) and place}": [
                 cell(names[queue]),
@@ -85,11 +65,11 @@ class FindScreen(LiveScreen):
                 cell(display.short_id(id), COLOURS["pending"], 24),
                 cell(status),
                 cell(part),
-                cell(text, "dim"),
+                text,
             ]
-            for place, (queue, type, state, id, status, part, text) in enumerate(rows)
+            for place, (queue, id, type, state, status, part, text) in enumerate(rows)
         }
-        titles = ["Queue", "Type", "State", "Id", "Status", "Found in", "Payload or key"]
+        titles = ["Queue", "Type", "State", "Id", "Status", "Found in", "Error and payload, or key"]
         self.query_one(Table).show(list(map(cell, titles)), cells)
         if rows and not had_rows:
             self.query_one(Table).focus()

@@ -15,6 +15,7 @@ from textual.screen import Screen
 from textual.widgets import DataTable, Footer, Static
 
 from soloq.errors import SoloqError, StoreError
+from soloq.info import TaskInfo
 from soloq.inspector.inspector import Inspector
 from soloq.presentation import display
 
@@ -37,6 +38,12 @@ def cell(text: str, style: str = "", most: int = 200) -> Text:
 
 def figure(text: str, style: str = "") -> Text:
     return Text(text, "dim" if text in ("0", "0s", "0%") else style, justify="right")
+
+
+def error_and_payload(task: TaskInfo) -> Text:
+    error = display.last_error(task)
+    lead = cell(f"{error}  ", COLOURS["archived"], 60) if error and task.state != "completed" else Text()
+    return Text.assemble(lead, cell(display.preview(task.payload), "dim"))
 
 
 class Table(DataTable[Text]):

@@ -1,4 +1,4 @@
-"""The screens of one queue's tasks, and of one task."""
+"""The screen of one queue's tasks."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Input, Static
 
 from soloq import presentation
-from soloq.dash.screen import COLOURS, LiveScreen, Table, cell, figure
+from soloq.dash.screen import COLOURS, LiveScreen, Table, cell, error_and_payload, figure
 from soloq.dash.task import TaskScreen
 from soloq.info import TaskInfo, TaskState, WaitReason
 from soloq.inspector.inspector import Inspector
@@ -251,11 +251,10 @@ def _error_row(group: ErrorGroup, type: str) -> list[Text]:
 
 
 def _row(task: TaskInfo, id: str, type: str, status: str) -> list[Text]:
-    error = cell(f"{task.last_error}  ", COLOURS["archived"], 60) if task.last_error else Text()
     return [
         cell(id, COLOURS["pending"]),
         cell(type, "bold"),
         cell(status),
         figure(f"{task.retried}/{task.max_retry}"),
-        Text.assemble(error, cell(display.preview(task.payload), "dim")),
+        error_and_payload(task),
     ]

@@ -35,7 +35,7 @@ class LiveSearch(Generic[Search]):
         """Seconds since the result that `advance` returns was complete. 0 while there is none."""
         return monotonic() - self._finished_at if self._finished else 0
 
-    def advance(self, *, to_the_end: bool = False) -> Operation[Search]:
+    def advance(self) -> Operation[Search]:
         """Search for one slice. Returns the last complete search, or else the one that is under way."""
         began = monotonic()
         if began - self._last_used > _ABANDONED_AFTER:
@@ -46,11 +46,10 @@ class LiveSearch(Generic[Search]):
         if self._running is None:
             self._running, self._spent = self._start(), 0
         search = self._running
-        batches = 0
-        while not search.complete and (to_the_end or batches < BATCHES_PER_SLICE):
-            yield from search.next_batch()
-            batches += 1
-        is_long = self._spent > 0 or batches > BATCHES_PER_SLICE
+        for _ in range(BATCHES_PER_SLICE):
+            if not search.complete:
+                yield from search.next_batch()
+        is_long = self._spent > 0
         self._last_used = now = monotonic()
         self._spent += now - began
         if search.complete:

@@ -87,6 +87,12 @@ def found_in(match: Match) -> str:
     return match.found_in if match.exact else f"{match.found_in}, partly"
 
 
+def match_row(match: Match) -> tuple[str, str, str, str, str, str]:
+    """A match's queue, id, type, state, outcome, and where it has the text."""
+    task = match.task
+    return task.queue, task.id, task.type, str(task.state), outcome(task), found_in(match)
+
+
 def found(findings: Findings) -> str:
     """How many tasks and keys a search found."""
     shown = len(findings.matches)

@@ -44,13 +44,10 @@ def _tasks(request: DashboardRequest) -> Page[TaskInfo]:
 
 
 def _find(request: DashboardRequest) -> Findings:
-    hidden = [part for part, formatter in request.site.formatters.items() if formatter]
-    search = EverywhereSearch(request.inspector.store, request.need("text"), None, _LARGEST_PAGE, hidden)
-    request.inspector.store.run(search.finish())
-    found = request.inspector.store.run(search.findings())
-    return replace(
-        found, matches=[replace(each, task=_formatted(request, each.task)) for each in found.matches]
-    )
+    store = request.inspector.store
+    search = EverywhereSearch(store, request.need("text"), None, _LARGEST_PAGE, request.site.hidden)
+    found = store.run(store.run(search.finish()).findings())
+    return replace(found, matches=[replace(m, task=_formatted(request, m.task)) for m in found.matches])
 
 
 def _runs(request: DashboardRequest) -> Page[TaskInfo]:

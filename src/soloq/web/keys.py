@@ -75,7 +75,7 @@ def _search(
 ) -> dict[str, Any]:
     queues = tuple(info.queue for info in infos)
     search, age = request.site.searches.advance(
-        KeySearch, queues, where.text, where.type, MATCHES_KEPT, kind=kind, loosen=True
+        KeySearch, queues, where.text, where.type, MATCHES_KEPT, kind=kind
     )
     keys = search.keys
     paging = request.paging(len(keys), _PAGE, "key_page")
@@ -103,6 +103,7 @@ def overview(request: DashboardRequest) -> Response:
         counts=counts,
         paging=request.paging(len(counts), 10),
         typed=typed,
+        where=where,
         id_holders=request.inspector.find(where.text) if where.text else [],
         kind=kind,
         kinds=_KINDS,

@@ -76,6 +76,7 @@ class Site:
         self.inspector = inspector
         self.read_only = read_only
         self.formatters = formatters
+        self.hidden = tuple(part for part, formatter in formatters.items() if formatter)
         self.back_link = back_link
         self.recorder = Recorder()
         self.history = History(inspector)

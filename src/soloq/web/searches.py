@@ -21,7 +21,7 @@ class Searches:
         self._kept: dict[Hashable, tuple[threading.Lock, LiveSearch[Any]]] = {}
 
     def advance(
-        self, kind: Callable[..., Search], /, *args: Hashable, to_the_end: bool = False, **options: Hashable
+        self, kind: Callable[..., Search], /, *args: Hashable, **options: Hashable
     ) -> tuple[Search, float]:
         """The search `kind(store, *args, **options)` as far as it has got, and its age in seconds."""
         key = (kind, args, *options.items())
@@ -33,7 +33,7 @@ class Searches:
             if len(self._kept) > _MOST_KEPT:
                 del self._kept[next(iter(self._kept))]
         with lock:
-            return self._store.run(live.advance(to_the_end=to_the_end)), live.age
+            return self._store.run(live.advance()), live.age
 
     def forget(self) -> None:
         """Call it after an action, which outdates every result."""

@@ -64,11 +64,12 @@ def find(request: DashboardRequest) -> Response:
     """Search every queue for `text`. A link with `id` goes straight to the task that has it."""
     if "id" in request.query and len(named := request.inspector.find(request.query["id"])) == 1:
         return _open(request, named[0])
-    hidden = tuple(part for part, formatter in request.site.formatters.items() if formatter)
     text = request.query.get("id") or request.query.get("text", "")
     if not text.strip():
         return RedirectResponse(request.link(""), 303)
-    search, age = request.site.searches.advance(EverywhereSearch, text, None, _MATCHES_SHOWN, hidden)
+    search, age = request.site.searches.advance(
+        EverywhereSearch, text, None, _MATCHES_SHOWN, request.site.hidden
+    )
     found = request.inspector.store.run(search.findings())
     is_only_id = search.complete and found.total == 1 and search.by_id
     if is_only_id and "x-soloq-refresh" not in request.http.headers:

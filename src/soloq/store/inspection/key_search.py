@@ -9,7 +9,6 @@ import msgspec
 
 from soloq.model import encoding
 from soloq.model.task import key_name
-from soloq.model.task_filter import TaskFilter
 from soloq.snapshots import KeyInfo, KeyKind
 from soloq.store.connection.operation import Operation
 from soloq.store.inspection import SCAN_COUNT, keys
@@ -26,7 +25,6 @@ class KeySearch(BatchedSearch):
     type: the whole type, or a prefix as in "image:*".
     keep: how many of the matches to remember. All of them if None.
     kind: only "cooling" or only "timed" keys.
-    loosen: if nothing matches, search again with a looser `type`, as `TaskFilter.looser` gives it.
     """
 
     def __init__(
@@ -38,16 +36,11 @@ class KeySearch(BatchedSearch):
         keep: int | None = None,
         *,
         kind: KeyKind | None = None,
-        loosen: bool = False,
     ) -> None:
         self._store, self._queues, self._keep = store, queues, keep
-        self._kind, self._loosen = kind, loosen
+        self._kind, self._type, self._cursor = kind, type, 0
         self._wanted = text_request(text) | {"digests": _digests_of(text)} if text else None
         self._found: dict[tuple[str, str], KeyInfo | None] = {}
-        self._start(type)
-
-    def _start(self, type: str | None) -> None:
-        self.type, self.searched, self._cursor = type, 0, 0
         self._held_left = [] if self._kind else list(self._queues)
         # This matches both `cooling:` and `unique:`.
         self._expiring = KeyScan(self._store, self._queues, f"[cu][on]*:{keys.name_pattern(type)}")
@@ -69,12 +62,7 @@ class KeySearch(BatchedSearch):
             self.searched += len(names)
             for key in (yield from keys.describe(self._store, queue, names, self._wanted)):
                 self._consider(key)
-        if self._held_left or not self._expiring.complete:
-            return
-        if self._loosen and not self._found and (looser := TaskFilter(type=self.type).looser()):
-            self._start(looser.type)
-        else:
-            self.complete = True
+        self.complete = not self._held_left and self._expiring.complete
 
     def _next_names(self) -> Operation[dict[str, list[bytes]]]:
         if not self._held_left:
@@ -82,7 +70,7 @@ class KeySearch(BatchedSearch):
             starts = tuple(keys.PREFIXES[kind].encode() for kind in kinds)
             page = {} if self._expiring.complete else (yield from self._expiring.next_page())
             return {q: [key.partition(b":")[2] for key in page[q] if key.startswith(starts)] for q in page}
-        queue, pattern = self._held_left[-1], keys.name_pattern(self.type)
+        queue, pattern = self._held_left[-1], keys.name_pattern(self._type)
         self._cursor, names = yield from keys.scan(
             self._store, queue, "held", pattern, self._cursor, SCAN_COUNT
         )
@@ -91,7 +79,7 @@ class KeySearch(BatchedSearch):
         return {queue: names}
 
     def _consider(self, key: KeyInfo) -> None:
-        fits = keys.has_type(key, self.type) and (self._kind is None or keys.is_of_kind(key, self._kind))
+        fits = keys.has_type(key, self._type) and (self._kind is None or keys.is_of_kind(key, self._kind))
         if fits and (key.queue, key.name) not in self._found:
             self._found[key.queue, key.name] = key if self._keep is None or self.count < self._keep else None
 
