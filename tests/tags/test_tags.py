@@ -150,7 +150,7 @@ def test_the_cli_takes_a_tag_in_place_of_a_state(soloq, inspector, tagged):
     assert "aggregating" in soloq("task list --tag a").stdout
     assert "a, both" in soloq("task inspect pending").stdout
     assert "--state" in soloq("task deleteall --yes", exits=2).stderr
-    assert soloq("task cancelall --tag a").stdout.startswith("Cancelled 4 tasks in queue “default”. Asked 1 ")
+    assert soloq("task cancelall --tag a").stdout.startswith("Cancelled 4 tasks with the tag “a” in queue")
     assert soloq.json("task deleteall --tag a -s archived --yes")["done"] == 5
 
 
@@ -159,7 +159,7 @@ def test_the_dashboard_filters_and_cancels_by_tag(visitor, inspector, tagged):
     assert "1 pending task with the tag “a”" in page.text
     question = page.press("Cancel in every state")
     assert "Cancel the 5 tasks with the tag “a”" in question.text
-    assert question.press("Cancel").notice.startswith("Cancelled 4 tasks in queue “default”. Asked 1 ")
+    assert question.press("Cancel").notice.startswith("Cancelled 4 tasks with the tag “a” in queue")
     assert inspector.count(Q, "archived", tag="a") == 5
 
 
