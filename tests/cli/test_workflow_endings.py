@@ -69,7 +69,12 @@ def test_a_cancelled_run_says_that_its_child_could_not_be_undone(soloq, orders):
     orders.start("parent").cancel()
     orders.drain()
     shown = soloq("workflow inspect order").stdout
-    assert re.search("(?s)undoing of 1 child run failed.*waiting .* UndoFailedError", shown)
+    assert re.search("(?s)State +undo failed.*Undos still to run: waiting.*waiting .* UndoFailedError", shown)
+
+    orders.broken.clear()
+    assert "to finish its undoing" in soloq("workflow retry order").stdout
+    orders.drain()
+    assert (soloq.json("workflow inspect order")["undos_left"], orders.ledger) == ({}, ["charge", "refund"])
 
 
 def test_a_forced_end_names_the_undos_that_it_skipped(soloq, orders):

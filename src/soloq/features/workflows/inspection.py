@@ -107,15 +107,14 @@ def _open_tasks(
     return found
 
 
-def _undo_failed(entry: Entry) -> bool:
-    """For a child run. Its step reads as cancelled, if it was told to stop."""
-    return entry.status != "ok" and entry.data.startswith(b"UndoFailedError:")
-
-
 def _error(entry: Entry) -> tuple[str | None, str | None]:
     if entry.status == "too_large":
         return "its result would take the journal past its limit", None
-    return error_of(entry) if entry.state in ("failed", "lost") or _undo_failed(entry) else (None, None)
+    return (
+        error_of(entry)
+        if entry.state in ("failed", "lost") or entry.status == "undo_failed"
+        else (None, None)
+    )
 
 
 def _answer(journal: Journal, entry: Entry) -> Signal | None:
@@ -299,6 +298,8 @@ def timeline(
     position = f"-{len(journal.numbered)}" if signal_waits else ""
     stopped_by = journal.stop.reason if journal.stop else None
     owing = [] if task.state is TaskState.COMPLETED else [e for e in journal.order if e.undo and e.began]
+    left = [entry.asked.name for entry in journal.order if entry.status == "undo_failed"]
+    left += [entry.undo.name for entry in reversed(owing) if entry.undo and not entry.is_undone]
     return Timeline(
         task=task,
         started_at=_moment(journal.started.at) if journal.started else None,
@@ -316,9 +317,8 @@ def timeline(
         stopped_by=stopped_by,
         undoing_after=journal.failing.error if journal.failing else None,
         undos_done=sum(entry.is_undone for entry in owing),
-        undos_left=dict(Counter(e.undo.name for e in reversed(owing) if e.undo and not e.is_undone)),
+        undos_left=dict(Counter(left)),
         without_undo=_without_undo(journal),
-        children_not_undone=sum(map(_undo_failed, journal.order)),
         needs_choice=task.state is TaskState.ARCHIVED and journal.needs_choice,
         set_aside=[SetAsideSignal(s.name, s.value, _moment(s.at), error) for s, error in journal.set_aside],
         restarts=journal.restarts,

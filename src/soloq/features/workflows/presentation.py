@@ -263,10 +263,7 @@ def advice(run: Timeline) -> str:
     said = _CHOOSE if run.needs_choice else ""
     if run.phase == "held":
         said = f"{_HELD} {_HELD_ENDING if run.stopped_by else 'A cancel runs its stored undos.'}"
-    owing = f"The undoing of {display.count(run.children_not_undone, 'child run')} failed." * bool(
-        run.children_not_undone
-    )
-    return " ".join(filter(None, [owing, _about_undos(run), said]))
+    return f"{_about_undos(run)} {said}".strip()
 
 
 def set_aside(signal: SetAsideSignal) -> str:

@@ -138,11 +138,9 @@ class Timeline:
     """The error that it is being undone for."""
     undos_done: int = 0
     undos_left: dict[str, int] = field(default_factory=dict)
-    """By type, the undos that have not succeeded, and that it owes unless it succeeds."""
+    """By type, the undos that it owes unless it succeeds, and the children whose own undoing failed."""
     without_undo: dict[str, int] = field(default_factory=dict)
     """By type, the tasks that succeeded after the first step that was undone, and that have no undo."""
-    children_not_undone: int = 0
-    """How many of its children ended because an undo failed."""
     needs_choice: bool = False
     """Whether it ran clean-up of its own, so that only `resume_run` or `rewind_run` runs it again."""
     set_aside: list[SetAsideSignal] = field(default_factory=list)
