@@ -170,17 +170,16 @@ def _schedule_metrics(entries: Sequence[ScheduleEntry]) -> Iterator[Metric]:
 
 
 def _limit_metrics(limits: Sequence[LimitInfo]) -> Iterator[Metric]:
+    limits = limits[:MOST_SERIES]
+    # Long values are cut, so two may have one label.
+    busiest = {(each.name, value.label): value for each in limits for value in each.values[:_BUSIEST_VALUES]}
     for field, meaning in _BY_LIMIT:
-        totals = GaugeMetricFamily(f"soloq_limit_{field}", meaning, labels=["limit"])
-        by_value = GaugeMetricFamily(f"soloq_limit_value_{field}", meaning, labels=["limit", "value"])
-        for limit in limits[:MOST_SERIES]:
-            if (total := getattr(limit, field)) is None:
-                continue
-            totals.add_metric([limit.name], total)
-            # Long values are cut, so two may have one label.
-            for label, value in {value.label: value for value in limit.values[:_BUSIEST_VALUES]}.items():
-                by_value.add_metric([limit.name, label], getattr(value, field))
-        yield from (totals, by_value)
+        totals = {each.name: getattr(each, field) for each in limits}
+        yield gauge(f"soloq_limit_{field}", meaning, ["limit"], totals.items())
+        by_value = (
+            (*key, getattr(each, field)) for key, each in busiest.items() if totals[key[0]] is not None
+        )
+        yield gauge(f"soloq_limit_value_{field}", meaning, ["limit", "value"], by_value)
 
 
 def _deduplicated(counts: Sequence[DedupCount]) -> Metric:

@@ -47,15 +47,11 @@ class Record(msgspec.Struct):
             self.return_note = _UNTYPED.write(self.return_value).note
 
 
-def record_of(info: TaskInfo) -> Record:
-    return _read(info.result)
-
-
 def return_value_of(result: bytes) -> Any:
-    return _read(result).return_value
+    return record_of(result).return_value
 
 
-def _read(result: bytes | None) -> Record:
+def record_of(result: bytes | None) -> Record:
     try:
         record = msgspec.json.decode(result or b"{}", type=Record)
     except msgspec.DecodeError:
@@ -107,7 +103,7 @@ def unrecorded_error(info: TaskInfo) -> tuple[str, str]:
 
 
 def stored_result(task: DjangoTask, info: TaskInfo) -> TaskResult:
-    record = record_of(info)
+    record = record_of(info.result)
     if info.state is TaskState.ARCHIVED and record.finished_at is None:
         record.errors.append(unrecorded_error(info))
         record.finished_at = info.ended_at

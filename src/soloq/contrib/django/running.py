@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from traceback import format_exception
-from typing import Any, cast
+from typing import cast
 
 from asgiref.sync import sync_to_async
 from django.tasks import Task as DjangoTask
@@ -49,7 +49,7 @@ class Runner:
     def run(self, task: Task) -> Record:
         run = self._start(task)
         with run.recording():
-            run.returned(run.django_task.call(*run.args, **run.kwargs))
+            run.record.set_return_value(run.django_task.call(*run.args, **run.kwargs))
         self._succeed(run)
         return run.record
 
@@ -57,7 +57,7 @@ class Runner:
         # Receivers of Django's signals may use the database, which they cannot on the event loop.
         run: _Run = await sync_to_async(self._start)(task)
         with run.recording():
-            run.returned(await run.django_task.acall(*run.args, **run.kwargs))
+            run.record.set_return_value(await run.django_task.acall(*run.args, **run.kwargs))
         await sync_to_async(self._succeed)(run)
         return run.record
 
@@ -81,7 +81,7 @@ class Runner:
 
     def _earlier(self) -> Record:
         info = self._info()
-        record = record_of(info)
+        record = record_of(info.result)
         if len(record.errors) < min(info.retried, _MOST_ERRORS) and record.finished_at is None:
             record.errors.append(unrecorded_error(info))
         return record
@@ -124,9 +124,6 @@ class _Run:
 
     def result(self, status: TaskResultStatus) -> TaskResult:
         return task_result(self.django_task, current().id, self._task, status, self.record)
-
-    def returned(self, value: Any) -> None:
-        self.record.set_return_value(value)
 
     @contextmanager
     def recording(self) -> Iterator[None]:

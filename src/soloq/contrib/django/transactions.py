@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, Unpack, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeAlias, Unpack, overload
 from weakref import WeakValueDictionary
 
 from asgiref.sync import sync_to_async
@@ -36,18 +36,20 @@ _Announce: TypeAlias = Callable[[TaskHandle[Any]], object]
 
 
 @dataclass(frozen=True)
-class EnqueueOnCommit:
+class _OnDatabase:
+    database: str | None = None
+
+    def using(self, database: str) -> Self:
+        """The same, for the transaction of another database."""
+        return type(self)(database)
+
+
+class EnqueueOnCommit(_OnDatabase):
     """Enqueue exactly once if the transaction commits, and never if it or a savepoint rolls back.
 
     The task is saved in the outbox table, in the same transaction. With no transaction, it is enqueued now.
     Bad arguments, and a missing table, raise now. A duplicate is dropped without an error.
     """
-
-    database: str | None = None
-
-    def using(self, database: str) -> EnqueueOnCommit:
-        """The same, for the transaction of another database."""
-        return EnqueueOnCommit(database)
 
     @overload
     def __call__(self, function: Enqueuer[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None: ...
@@ -66,15 +68,8 @@ class EnqueueOnCommit:
             transaction.on_commit(partial(target.enqueue, *args, **kwargs), alias)
 
 
-@dataclass(frozen=True)
-class AsyncEnqueueOnCommit:
+class AsyncEnqueueOnCommit(_OnDatabase):
     """`enqueue_on_commit` for async code. Like the async ORM, it uses the request's database thread."""
-
-    database: str | None = None
-
-    def using(self, database: str) -> AsyncEnqueueOnCommit:
-        """The same, for another database."""
-        return AsyncEnqueueOnCommit(database)
 
     @overload
     async def __call__(self, function: Enqueuer[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None: ...
