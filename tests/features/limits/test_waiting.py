@@ -218,3 +218,6 @@ def test_a_task_and_its_runs_name_the_limit_and_the_limit_lists_them(app):
     page = visitor.open("/task", queue="default", id=waiter.task_id).follow("See the limit")
     assert "First in line" in page.text and waiter.task_id[:8] in page.text
     assert run.steps()[0].task_id[:8] in page.text
+    app.inspector.pause_limit("bank")
+    blocker = app.inspector.blockers(run.info())[0]
+    assert blocker.text == "1 step of this run waits for the end of a pause of limit “bank”."

@@ -25,9 +25,10 @@ def with_limits_named(store: Store, task: TaskInfo, found: list[Blocker]) -> Ope
         return found
     tasks = (yield from _open_steps(store, task)) if is_run else [(task.queue, task.id)]
     named = []
-    for limit, count in Counter(w.limit for w in (yield from inspection.waiting_among(store, tasks))).items():
+    for (limit, is_paused), count in Counter((yield from inspection.waiting_among(store, tasks))).items():
         who = f"{display.count(count, 'step')} of this run" if is_run else "It"
-        text = f"{who} {'waits' if count == 1 else 'wait'} for room in limit {quoted(limit)}."
+        what = "the end of a pause of" if is_paused else "room in"
+        text = f"{who} {'waits' if count == 1 else 'wait'} for {what} limit {quoted(limit)}."
         named.append(Blocker("limit", f"waits for limit {limit}", text, limit))
     return named + [each for each in found if each.reason != "limit" or not named]
 

@@ -158,19 +158,22 @@ def waiters(
     return [waiter for rank in zip_longest(*lines) for waiter in rank if waiter][:most]
 
 
-def waiting_among(store: Store, tasks: Sequence[tuple[str, str]]) -> Operation[list[LimitWaiter]]:
-    """The limits that these tasks, as (queue, id), are in line for."""
+def waiting_among(store: Store, tasks: Sequence[tuple[str, str]]) -> Operation[list[tuple[str, bool]]]:
+    """For each line that one of these tasks, as (queue, id), is in: the limit, and whether it is paused."""
     names, fields = list((yield from declarations(store))), [f"{queue}\n{id}" for queue, id in tasks]
     rows = yield from read_each(store, [("HMGET", limit_base(store, n) + "waiters", *fields) for n in names])
     found = [
-        (name, text(place).partition("\n")[0], task)
+        (name, text(place).partition("\n")[0])
         for name, row in zip(names, rows, strict=True)
-        for task, place in zip(tasks, row or (), strict=False)
+        for place in row or ()
         if place and not place.endswith(b"aside")
     ]
-    reads = [("HGET", f"{limit_base(store, name)}value:{digest}", "label") for name, digest, _ in found]
-    labels = yield from read_each(store, reads)
-    return [LimitWaiter(f[0], text(label or b""), *f[2]) for f, label in zip(found, labels, strict=True)]
+    reads = [("ZMSCORE", limit_base(store, name) + "pauses", digest, ALL_VALUES) for name, digest in found]
+    pauses, moment = (yield from read_each(store, reads)), (yield from now(store)) * 1000
+    return [
+        (name, any(float(end or 0) > moment for end in ends or ()))
+        for (name, _), ends in zip(found, pauses, strict=True)
+    ]
 
 
 def is_in_use(store: Store, name: str, digest: str) -> Operation[bool]:

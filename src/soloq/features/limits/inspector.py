@@ -72,10 +72,8 @@ class LimitMethods(Scoped):
             value: Only those of this value, as for `set_limit`. By default, of the values with the most.
             size: How many to return.
         """
-        size, info = (
-            validation.count("size", size, least=1, most=100),
-            (yield from self.limit.operation(name, value)),
-        )
+        validation.count("size", size, least=1, most=100)
+        info = yield from self.limit.operation(name, value)
         digests = [each.digest for each in info.values[:size] if each.waiting] if info.by else [""]
         return (yield from inspection.waiters(self.store, (yield from self._declared(name)), digests, size))
 
