@@ -18,6 +18,18 @@ if TYPE_CHECKING:
     from soloq.inspector.inspector import Inspector
 
 _LARGEST_PAGE = 10_000
+_COLUMNS = (
+    "name",
+    "spec",
+    "type",
+    "status",
+    "next",
+    "last enqueued",
+    "skipped",
+    "last skip",
+    "options",
+    "payload",
+)
 
 
 @click.group(cls=AliasedGroup)
@@ -44,18 +56,7 @@ def list_entries(inspector: Inspector, text: str, overdue: bool, page: int, size
         output.print_json(entries)
         return
     output.print_table(
-        [
-            "entry",
-            "spec",
-            "type",
-            "status",
-            "next",
-            "last enqueued",
-            "skipped",
-            "last skip",
-            "options",
-            "payload",
-        ],
+        _COLUMNS,
         [
             [
                 *(e.id, e.spec, e.type, schedule_status(e), e.next, e.prev),
@@ -89,7 +90,7 @@ def history(inspector: Inspector, entries: tuple[str, ...], page: int, size: int
         for id, events in pages.items()
         for event in events
     ]
-    output.print_table(["entry", "task", "enqueued"], rows, "Nothing is on this page of the history.")
+    output.print_table(["name", "task", "enqueued"], rows, "Nothing is on this page of the history.")
 
 
 add_commands(cron, ScheduleActions)

@@ -322,6 +322,63 @@ def test_unnamed_schedules_tick_once_in_a_deploy_that_changes_their_arguments(
     assert set(payloads(app)[count:]) == {argument.encode() for argument in new}
 
 
+@pytest.mark.parametrize(("overlap", "skipped"), [(0, 0), (1800, 1)])
+def test_processes_that_go_on_sharing_an_unnamed_schedule_say_so(
+    new_app, app, midnight, advance, caplog, overlap, skipped
+):
+    apps = app, new_app()
+    us, eu = (each.schedule("@hourly", Task("t", r)) for each, r in zip(apps, (b"us", b"eu"), strict=True))
+    schedulers = [Scheduler(each) for each in apps]
+    for moment in HOUR - 10 - overlap, HOUR - 9:
+        advance(midnight + moment - now(app))
+        assert [asyncio.run(each.run_due()) for each in schedulers] == [0, 0]
+    assert caplog.text.count(f"{eu.name!r} and another process's {us.name!r}") == 1
+    advance(10)
+    assert [asyncio.run(each.run_due()) for each in schedulers[::-1]] == [1, 0]
+    entry = app.inspector.schedule(us.name)
+    assert (entry.skipped, entry.last_skip_reason) == (skipped, "shared" if skipped else None)
+    assert caplog.text.count(f"{us.name!r} skipped the tick") == skipped
+
+
+def test_a_pause_is_reported_once_for_each_tick(app, midnight, advance):
+    app.schedules.pause_listeners += [(told := []).append, lambda schedule: 1 / 0]
+    app.inspector.pause_schedule(app.schedule("@hourly", Task("t"), name="s").name)
+    schedulers = Scheduler(app), Scheduler(app)
+    for step, count in (0, 0), (60, 0), (HOUR, 1), (HOUR, 1):
+        advance(step)
+        assert not any(asyncio.run(each.run_due()) for each in schedulers * 2)
+        assert len(told) == count or not step
+        told.clear()
+
+
+def test_runs_and_backfills_call_the_enqueue_hooks(app, add, midnight, hours):
+    add(task=Task("t", unique=True))
+    seen, options = [], {"headers": {"by": "hook"}}
+    app.on_enqueue(lambda task: task.using(**options))
+
+    @app.around_enqueue
+    def note(batch):
+        yield
+        seen.extend(batch.handles)
+
+    handles = [app.inspector.run_schedule("s")]
+    assert handles[0].info().headers == {"by": "hook"}
+    app.inspector.delete_task("default", handles[0].id)
+    handles += asyncio.run(app.inspector.backfill_schedule.aio("s", at(midnight - 2 * HOUR), at(midnight)))
+    assert seen == handles and [each.info().headers for each in handles[1:]] == [{"by": "hook"}] * 2
+    assert hours() == [-2]
+    options["queue"] = "other"
+    with pytest.raises(UsageError, match="out of its queue"):
+        app.inspector.run_schedule("s")
+
+
+def test_a_zone_is_taken_in_any_case_and_a_city_gets_a_hint():
+    assert str(Schedule("@daily", Task("t"), tz=" europe/paris").tz) == "Europe/Paris"
+    assert Schedule("@daily", Task("t"), tz="utc").tz is UTC
+    with pytest.raises(UsageError, match=r"such as 'America/New_York'$"):
+        Schedule("@daily", Task("t"), tz="New York")
+
+
 def test_unnamed_schedules_part_once_a_process_declares_both(new_app, app, midnight, advance):
     for arguments in "a", "b", "ab":
         version = new_app()

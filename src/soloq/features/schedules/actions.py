@@ -51,10 +51,10 @@ class ScheduleActions(Actions):
         texts = form_values(old) if old and not form else {}
         given = {"spec": spec, "tz": tz, "start": start, "end": end, "jitter": jitter, "grace": grace}
         texts |= {field: text.strip() for field, text in given.items() if text is not None}
-        if not texts.get("spec") or not (type or (old and payload is None)):
-            raise UsageError(
-                f"give {'the type of its task' if texts.get('spec') else 'a spec, such as @daily'}"
-            )
+        if not texts.get("spec"):
+            raise UsageError("give a spec, such as @daily")
+        if not type and (payload is not None or not old):
+            raise UsageError(f"give the type of its task{' too: a payload makes a new task' if old else ''}")
         task = old.task if old and not type else Task(str(type).strip(), _payload(payload))
         queue = queue or (old.task.options.queue if old else None)
         options: dict[str, Any] = {

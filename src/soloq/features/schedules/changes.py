@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from soloq.client.handle import TaskHandle
-from soloq.client.prepare import conflict_error, handle_for, raise_if_refused
+from soloq.client.prepare import EnqueueHook, conflict_error, handle_for, raise_if_refused, run_enqueue_hooks
 from soloq.errors import ScheduleNotFoundError, UsageError
 from soloq.features.schedules import definition
 from soloq.features.schedules.schedule import Schedule
@@ -198,31 +198,44 @@ def for_tick(task: Task, tick: int) -> Task:
     return task.with_options(msgspec.structs.replace(task.options, scheduled_for=tick / 1000, reuse_id=True))
 
 
-def run(store: Store, located: Located) -> Operation[TaskHandle[Any]]:
+def check_queue(task: Task, queue: str) -> None:
+    """A schedule's task is written in one step with its state, which is in its queue's slot."""
+    if task.options.queue != queue:
+        raise UsageError(f"a hook cannot move a schedule's task out of its queue, {queue!r}")
+
+
+def run(store: Store, located: Located, hooks: list[EnqueueHook]) -> Operation[TaskHandle[Any]]:
     """Enqueue its task now."""
-    moment = int((yield from now(store)) * 1000)
-    (handle,) = yield from _enqueue(store, located, [for_tick(located.schedule.task, moment)], moment, False)
-    return handle
+    task = for_tick(located.schedule.task, int((yield from now(store)) * 1000))
+    with run_enqueue_hooks(hooks, [task]) as batch:
+        batch.handles = yield from _enqueue(store, located, batch.tasks, is_backfill=False)
+    return batch.handles[0]
 
 
-def backfill(store: Store, located: Located, ticks: Sequence[int]) -> Operation[list[TaskHandle[Any]]]:
+def backfill(
+    store: Store, located: Located, ticks: Sequence[int], hooks: list[EnqueueHook]
+) -> Operation[list[TaskHandle[Any]]]:
     """Enqueue a task for each tick. Those that would be duplicates of each other run one after another."""
-    task, moment, handles = located.schedule.task, int((yield from now(store)) * 1000), []
+    task, handles = located.schedule.task, []
     unique = task.options.unique
     serial = Unique.serial(by=unique.by, key=unique.key) if isinstance(unique, Unique) else Unique.serial()
     is_exclusive = (unique or task.options.task_id) and not task.options.group
     task = task.using(task_id=None, unique=serial if is_exclusive else None)
     size = max(1, min(MAX_BATCH, MAX_BATCH_BYTES // (len(task.payload) + 1)))
     for start in range(0, len(ticks), size):
-        tasks = [for_tick(task, tick) for tick in ticks[start : start + size]]
-        handles += yield from _enqueue(store, located, tasks, moment, True)
+        with run_enqueue_hooks(hooks, [for_tick(task, t) for t in ticks[start : start + size]]) as batch:
+            batch.handles = yield from _enqueue(store, located, batch.tasks, is_backfill=True)
+        handles += batch.handles
     return handles
 
 
 def _enqueue(
-    store: Store, located: Located, tasks: Sequence[Task], moment: int, is_backfill: bool
+    store: Store, located: Located, tasks: Sequence[Task], *, is_backfill: bool
 ) -> Operation[list[TaskHandle[Any]]]:
-    name, queue, is_stored = located.schedule.name, tasks[0].options.queue, located.version is not None
+    schedule, is_stored = located.schedule, located.version is not None
+    name, queue = schedule.name, schedule.task.options.queue
+    for task in tasks:
+        check_queue(task, queue)
     prepared = [prepare_task(store, task) for task in tasks]
     request = {"name": name, "is_stored": is_stored, "is_backfill": is_backfill}
     rows = yield from call_adding(
@@ -242,6 +255,6 @@ def _enqueue(
         handles.append(handle_for(store, task, each, conflict))
     if not is_stored:
         made = [handle for handle in handles if handle.outcome in (Outcome.CREATED, Outcome.REPLACED)]
-        following = located.schedule.timing.after(moment)
+        following = schedule.timing.after(moment := int((yield from now(store)) * 1000))
         yield from add_to_history(store, [HistoryEvent(name, each.id, moment, following) for each in made])
     return handles

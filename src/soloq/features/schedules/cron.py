@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
 from typing import TypeAlias
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, available_timezones
 
 from soloq.errors import UsageError
 from soloq.features.schedules import cron_fields
@@ -175,10 +175,18 @@ def zone_of(tz: object) -> tzinfo:
     try:
         return UTC if name == "UTC" else ZoneInfo(name)
     except (LookupError, ValueError, OSError):
-        raise UsageError(
-            f"unknown time zone {name!r}: use an IANA name such as 'Europe/Paris'. On a system with no "
-            "zone database, install the package tzdata."
-        ) from None
+        known = _zones_by_lower_case()
+    if spelled := known.get(name.strip().lower()):
+        return UTC if spelled == "UTC" else ZoneInfo(spelled)
+    city = "/" + name.strip().lower().replace(" ", "_")
+    example = next((known[each] for each in sorted(known) if each.endswith(city)), "Europe/Paris")
+    remedy = f"use an IANA name such as {example!r}" if known else "install the package tzdata"
+    raise UsageError(f"unknown time zone {validation.brief(name)}: {remedy}")
+
+
+@lru_cache(1)
+def _zones_by_lower_case() -> dict[str, str]:
+    return {name.lower(): name for name in available_timezones()}
 
 
 def split_spec(spec: object) -> tuple[str, tzinfo | None]:

@@ -34,6 +34,8 @@ class Schedules:
         self.providers: list[Provider] = []
         self.before_hooks: list[Callable[..., Any]] = []
         self.after_hooks: list[Callable[..., Any]] = []
+        self.pause_listeners: list[Callable[[Schedule], object]] = []
+        """Called in one process when a schedule from code is paused, and at each tick of the pause."""
         self.listeners: set[Callable[[], object]] = set()
         """Called, from any thread, after a change."""
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from soloq.client.handle import TaskHandle
-from soloq.client.prepare import check_size
+from soloq.client.prepare import EnqueueHook, check_size
 from soloq.errors import UsageError
 from soloq.features.schedules import changes, cron, inspection
 from soloq.features.schedules.schedule import Schedule, milliseconds_of
@@ -28,6 +29,8 @@ LARGEST_BACKFILL = 10_000
 
 class ScheduleMethods(Scoped):
     max_payload: int
+    _enqueue_hooks: Sequence[EnqueueHook] = ()
+    """Those of the client that it shares its connections with, if any."""
     _app_schedules: Schedules | None = None
     """Those of the app, if this is `app.inspector`."""
 
@@ -124,9 +127,10 @@ class ScheduleMethods(Scoped):
     def run_schedule(self, name: str) -> Operation[TaskHandle[Any]]:
         """Enqueue a schedule's task now, under its uniqueness policy, even if the schedule is paused.
 
-        Its `scheduled_for` is the present time. No hook runs, and the next tick stays as it is.
+        Its `scheduled_for` is the present time. The next tick stays as it is. Through `app.inspector` it
+        calls the enqueue hooks, but not `before_tick` or `after_tick`.
         """
-        return (yield from changes.run(self.store, (yield from self._locate(name))))
+        return (yield from changes.run(self.store, (yield from self._locate(name)), [*self._enqueue_hooks]))
 
     @operation
     def schedule_ticks(self, name: str, start: datetime, end: datetime) -> Operation[list[datetime]]:
@@ -142,7 +146,7 @@ class ScheduleMethods(Scoped):
         """Enqueue a task for each past tick of a stretch of time, with its `scheduled_for`. At most 10,000.
 
         Ticks that have run before run again. Tasks with `unique=` or `task_id=` run one at a time, in order.
-        No hook runs.
+        It calls the same hooks as `run_schedule`.
 
         Args:
             name: The schedule's name. Its own `start`, `end` and pause do not count here.
@@ -151,7 +155,7 @@ class ScheduleMethods(Scoped):
         """
         located = yield from self._locate(name)
         ticks = yield from self._past_ticks(located.schedule, start, end)
-        return (yield from changes.backfill(self.store, located, ticks))
+        return (yield from changes.backfill(self.store, located, ticks, [*self._enqueue_hooks]))
 
     def _past_ticks(self, schedule: Schedule, start: datetime, end: datetime) -> Operation[list[int]]:
         first, last = (round(validation.timestamp(*each) * 1000) for each in [("start", start), ("end", end)])

@@ -9,14 +9,12 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
-from hashlib import sha256
-from itertools import chain
 from zlib import crc32
 
 from soloq.features.schedules import cron
+from soloq.features.schedules.families import family_of, find_states
 from soloq.features.schedules.inspection import asynq_options, spec_text
-from soloq.features.schedules.schedule import Schedule
-from soloq.features.schedules.store import INDEX, LISTING, RETENTION_MS, Registration, kept_for
+from soloq.features.schedules.store import INDEX, LISTING, Registration, kept_for
 from soloq.features.schedules.timetable import TrackedSchedule
 from soloq.store.connection.operation import Operation
 from soloq.store.constants import MAX_BATCH
@@ -31,6 +29,11 @@ ENTRY_SECONDS = 30
 """How long Asynq's entry lasts. Processes renew it three times as often."""
 _NEVER = {"seconds": -62135596800}
 _FINGERPRINT_SIZE = 16
+_LONGEST_DEPLOY = 600
+_CONTESTED = (
+    "schedule %r and another process's %r differ only in their arguments, so each tick enqueues only one of "
+    "them. That is right during a deploy. If both should tick, give each a name="
+)
 
 
 class Listing:
@@ -43,6 +46,7 @@ class Listing:
         self._store = store
         self._checksums: set[bytes] = set()
         self._foreign: set[tuple[bytes, bytes]] = set()
+        self._contested_since: dict[str, float] = {}
 
     def identify(self, handled_types: Collection[str], schedules: Sequence[TrackedSchedule]) -> None:
         """Note the types that this app handles or, if it handles none, those that it schedules."""
@@ -52,7 +56,9 @@ class Listing:
     def register(self, schedules: Sequence[TrackedSchedule]) -> Operation[None]:
         """Give each of this process's schedules its `registration`."""
         store, base = self._store, self._store.global_key(INDEX)
-        states, shared = yield from self._find_states([each.schedule for each in schedules])
+        states = yield from find_states(store, (each.schedule for each in schedules))
+        users = Counter(states.values())
+        rivals = yield from self._find_rivals(states, {each.schedule.name for each in schedules})
         for start in range(0, len(schedules), MAX_BATCH):
             batch = schedules[start : start + MAX_BATCH]
             names = [each.schedule.name for each in batch]
@@ -73,46 +79,33 @@ class Listing:
                     each.due = cron.NEVER if refusal else 0
                 version, _, ends = (pause or b"").partition(b" ")
                 each.registration = Registration(
-                    states.get(name, name),
+                    state := states.get(name, name),
                     (int(version), int(ends)) if pause else None,
                     # One that this process has been running owes its ticks, even if Redis lost the listing.
-                    listed is None and name not in shared and not each.due,
+                    listed is None and users[state] < 2 and not each.due,
                     bool(refusal),
+                    rivals.get(state),
                 )
 
-    def _find_states(self, schedules: Sequence[Schedule]) -> Operation[tuple[dict[str, str], set[str]]]:
-        """The names of the unnamed schedules' states, and the schedules that share a state with another.
-
-        New arguments give an unnamed schedule a new name. So that it ticks once while old and new workers
-        run, it takes over the state of one of its family that this process does not declare.
-        """
-        store, base = self._store, self._store.global_key(INDEX)
-        families: dict[str, list[str]] = {}
-        for schedule in schedules:
-            if not schedule.is_named:
-                families.setdefault(_family(schedule), []).append(schedule.name)
-        states, shared = dict[str, str](), set[str]()
-        while families:
-            rows = yield from read_each(store, [("HGETALL", f"{base}family:{family}") for family in families])
-            for (family, names), row in zip(list(families.items()), rows, strict=True):
-                known = dict(zip(map(text, row[::2]), map(text, row[1::2]), strict=True))
-                version = int(known.pop("", 0))
-                fields = [*chain.from_iterable(_assign_states(known, names, version).items())]
-                for step, start in enumerate(range(0, len(fields), 2 * MAX_BATCH)):
-                    request = {
-                        "action": "assign",
-                        "family": family,
-                        "version": version + step,
-                        "ttl": RETENTION_MS,
-                    }
-                    request["fields"] = fields[start : start + 2 * MAX_BATCH]
-                    if not (yield from store.call(LISTING, base, request)):
-                        break
-                else:
-                    users = Counter(known.values())
-                    states |= {name: known[name] for name in families.pop(family)}
-                    shared.update(name for name in names if users[known[name]] > 1)
-        return states, shared
+    def _find_rivals(self, states: dict[str, str], own: Collection[str]) -> Operation[dict[str, str]]:
+        """For each state that a living process ticks with other arguments, that schedule's name."""
+        store, others = self._store, [name for name in states if name not in own]
+        if not others:
+            self._contested_since.clear()
+            return {}
+        now, listed = (yield from store_time(store)), store.global_key(INDEX + "listed")
+        renewals = yield from read_each(store, [("ZSCORE", listed, name) for name in others])
+        rivals = {
+            states[name]: name
+            for name, renewed in zip(others, renewals, strict=True)
+            if float(renewed or 0) / 1000 > now - ENTRY_SECONDS
+        }
+        since = self._contested_since
+        for name in own:
+            if (state := states.get(name)) in rivals and state not in since:
+                log.warning(_CONTESTED, name, rivals[state])
+        self._contested_since = since = {state: since.get(state, now) for state in rivals}
+        return {state: name for state, name in rivals.items() if now - since[state] > _LONGEST_DEPLOY}
 
     def publish(self, schedules: Sequence[TrackedSchedule], now: int) -> Operation[None]:
         """List up to MAX_BATCH schedules, or renew them."""
@@ -123,7 +116,7 @@ class Listing:
                 "name": each.schedule.name,
                 "queue": each.queue,
                 "state": each.registration and each.registration.state_name,
-                "family": "" if each.schedule.is_named else _family(each.schedule),
+                "family": family_of(each.schedule),
                 "due": each.due,
                 "ttl": kept_for(each.due, now),
             }
@@ -157,39 +150,13 @@ class Listing:
                     removed.append(text(candidate[0]))
                 else:
                     self._foreign.add(candidate)
-            if removed and (
-                count := (
-                    yield from store.call(
-                        LISTING, base, {"action": "unlist", "names": removed, "cutoff": cutoff}
-                    )
-                )
-            ):
+            request = {"action": "unlist", "names": removed, "cutoff": cutoff}
+            if removed and (count := (yield from store.call(LISTING, base, request))):
                 log.info("unlisted %d schedules that this app no longer declares", count)
 
     def _is_same_app(self, fingerprint: Sequence[bytes]) -> bool:
         # A deploy may remove task types too, and two apps may share a few.
         return 2 * len(self._checksums.intersection(fingerprint)) >= len(fingerprint)
-
-
-def _family(schedule: Schedule) -> str:
-    return sha256(schedule.family.encode()).hexdigest()[:16]
-
-
-def _assign_states(known: dict[str, str], names: Sequence[str], version: int) -> dict[str, str]:
-    """Give each of `names` a state of its own in `known`. Returns what that changed."""
-    owners: dict[str, str] = {}
-    for name in names:
-        if name in known and (known[name] not in owners or known[name] == name):
-            owners[known[name]] = name
-    in_use = set(known.values())
-    free, changed = sorted(in_use - owners.keys()), {}
-    for name in names:
-        if name not in known and free:
-            changed[name] = free.pop()
-        elif name not in known or owners[known[name]] != name:
-            changed[name] = f"{name}~{version}" if name in in_use else name
-    known |= changed
-    return changed
 
 
 def _asynq_entry(tracked: TrackedSchedule, now: int) -> bytes:

@@ -12,11 +12,12 @@ from soloq.presentation import display
 if TYPE_CHECKING:
     from soloq.features.schedules.schedule import Schedule
 
-_SKIP_REASONS = {
+SKIP_REASONS = {
     "missed": "no worker enqueued it in time",
     "grace": "later than grace= allows",
     "duplicate": "duplicate of an earlier task",
-    "error": "a before_tick hook failed",
+    "error": "a hook failed, or its task was refused",
+    "shared": "it shares its ticks with one that has other arguments: give each a name=",
 }
 
 
@@ -37,7 +38,7 @@ def last_skip(entry: ScheduleEntry) -> str | None:
     """When and why a schedule last skipped a tick."""
     if entry.last_skip is None:
         return None
-    reason = _SKIP_REASONS.get(str(entry.last_skip_reason), "unknown reason")
+    reason = SKIP_REASONS.get(str(entry.last_skip_reason), "unknown reason")
     return f"{display.relative(entry.last_skip)}: {reason}"
 
 

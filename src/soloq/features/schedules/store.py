@@ -42,6 +42,8 @@ class Registration(NamedTuple):
     """Whether it was not listed, so that it owes no tick for the time before now."""
     is_refused: bool
     """Whether it cannot run, as when a stored schedule has its name."""
+    rival: str | None
+    """An unnamed schedule with other arguments that has shared its ticks for longer than a deploy takes."""
 
 
 class TickRequest(msgspec.Struct, omit_defaults=True, gc=False):
@@ -67,6 +69,7 @@ class TickRequest(msgspec.Struct, omit_defaults=True, gc=False):
     spec: str | None = None
     pause: tuple[int, int] | None = None
     restarts: bool = False
+    has_rival: bool = False
 
 
 class TickReply(NamedTuple):
@@ -78,7 +81,9 @@ class TickReply(NamedTuple):
     """When a task was last enqueued, or 0."""
     accepted: int
     """Whether this request got the tick."""
-    conflict: EnqueueConflict | None = None
+    passed_over: int
+    """Whether this request is the first to find that a pause has begun, or has passed over a tick."""
+    conflict: EnqueueConflict | None
 
 
 def request_ticks(
@@ -89,10 +94,7 @@ def request_ticks(
         now, answers = yield from call_adding(store, _TICK_WITH_TASKS, queue, requests, messages)
     else:
         now, answers = yield from store.call(_TICK, store.queue_key(queue), requests)
-    return now, [
-        TickReply(*row) if len(row) == 3 else TickReply(row[0], row[1], row[2], read_conflict(*row[3:]))
-        for row in answers
-    ]
+    return now, [TickReply._make([*row[:4], read_conflict(*row[4:]) if row[4:] else None]) for row in answers]
 
 
 def call_adding(

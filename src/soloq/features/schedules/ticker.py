@@ -12,24 +12,21 @@ from typing import Any
 from soloq.app.app import App
 from soloq.client.handle import TaskHandle
 from soloq.client.prepare import conflict_error, handle_for, run_enqueue_hooks
-from soloq.errors import UsageError
 from soloq.features.schedules import store as schedules
-from soloq.features.schedules.changes import for_tick
+from soloq.features.schedules.changes import check_queue, for_tick
+from soloq.features.schedules.presentation import SKIP_REASONS
 from soloq.features.schedules.schedule import checked_task
 from soloq.features.schedules.store import HistoryEvent, TickReply, TickRequest
 from soloq.features.schedules.timetable import TrackedSchedule
 from soloq.info import Outcome
 from soloq.model.task import Task
+from soloq.presentation import display
 from soloq.store.operations.enqueue import PreparedTask, admit_params_of, prepare_task
 from soloq.worker.execution.hooks import call
 
 log = logging.getLogger("soloq.worker")
 
 _HOOK_TIMEOUT = 30
-_SKIP_REASONS = {
-    "grace": "it is later than the schedule's grace= allows",
-    "error": "building its task failed",
-}
 
 
 class _Tick:
@@ -128,8 +125,7 @@ class Ticker:
             if self._app.client.enqueue_hooks:
                 tick.hooks = _OpenHooks(self._app, tick)
                 tick.task = tick.hooks.batch.tasks[0]
-            if tick.task.options.queue != (queue := tick.tracked.queue):
-                raise UsageError(f"a hook cannot move a schedule's task out of its queue, {queue!r}")
+            check_queue(tick.task, tick.tracked.queue)
             tick.prepared = prepare_task(self._store, tick.task)
             tick.request.task = admit_params_of(tick.prepared)
         except Exception as error:
@@ -166,7 +162,12 @@ class Ticker:
             tick.reply = reply
             tick.tracked.update(reply)
             if reply.accepted and (tick.request.task or tick.request.skip):
-                _log_skips(tick.tracked.schedule.name, tick.request, reply)
+                _log_skips(tick.tracked, tick.request, reply)
+            for listener in self._app.schedules.pause_listeners if reply.passed_over else ():
+                try:
+                    listener(tick.tracked.schedule)
+                except Exception:
+                    log.exception("could not report that schedule %r is paused", tick.tracked.schedule.name)
         return [tick for tick in ticks if tick.reply.accepted]
 
     def _handle(self, tick: _Tick) -> TaskHandle[Any]:
@@ -186,14 +187,17 @@ def _fail(tick: _Tick, error: Exception) -> None:
     tick.error, tick.request.skip = error, "error"
 
 
-def _log_skips(name: str, request: TickRequest, reply: TickReply) -> None:
+def _log_skips(tracked: TrackedSchedule, request: TickRequest, reply: TickReply) -> None:
+    name = tracked.schedule.name
     if request.missed:
-        text = "schedule %r skipped %d ticks before %s: no worker enqueued them in time"
-        log.warning(text, name, request.missed, _time(request.tick or 0))
+        text = "schedule %r skipped %s before %s: no worker ran in time"
+        log.warning(text, name, display.count(request.missed, "tick"), _time(request.tick or 0))
     if request.skip:
-        reason = _SKIP_REASONS[request.skip]
+        reason = SKIP_REASONS[request.skip]
     elif reply.conflict and reply.conflict.outcome is not Outcome.REPLACED:
         reason = f"duplicate of task {reply.conflict.id!r}"
+    elif tracked.registration and tracked.registration.rival:
+        name, reason = tracked.registration.rival, SKIP_REASONS["shared"]
     else:
         return
     log.warning("schedule %r skipped the tick of %s: %s", name, _time(request.tick or 0), reason)

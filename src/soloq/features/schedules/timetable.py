@@ -57,7 +57,8 @@ class TrackedSchedule:
         request = TickRequest(schedule.name, following, last, self.offset, self.timing.is_frequent)
         request.version = self.version
         if registration := self.registration:
-            request.name, request.pause, request.restarts, _ = registration
+            request.name, request.pause, request.restarts, _, rival = registration
+            request.has_rival = rival is not None
             request.spec = definition.timing_text(schedule)
         if self.owed is not None:
             request.is_owed, request.tick = True, self.owed or None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, TypeAlias
 
-SkipReason: TypeAlias = Literal["missed", "grace", "duplicate", "error"]
+SkipReason: TypeAlias = Literal["missed", "grace", "duplicate", "error", "shared"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,7 +44,8 @@ class ScheduleEntry:
     last_skip: datetime | None = None
     """The last such tick."""
     last_skip_reason: SkipReason | None = None
-    """missed (the next tick was due too), grace (too old), duplicate, or error (a hook failed)."""
+    """missed (the next tick was due too), grace (too old), duplicate, error (a hook failed), or shared
+    (processes declare it with different arguments and no name, and only one of them was enqueued)."""
 
 
 @dataclass(frozen=True, slots=True)

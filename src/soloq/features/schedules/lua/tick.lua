@@ -1,7 +1,7 @@
 -- Takes ticks of schedules. Recording a tick and admitting its task is one step, so any number of workers may try.
 --
 -- request: rows of TickRequest. The message of a row's task is ARGV[its index + 1].
--- Returns now, and for each row {last, enqueued, whether it got the tick, any conflict...}.
+-- Returns now, and for each row {last, enqueued, whether it got the tick, whether a pause passed one, any conflict...}.
 
 local admit = require('lifecycle/admit')
 local receipt = require('runtime/receipt')
@@ -71,6 +71,7 @@ local function enqueue(state, row, msg)
     count_skips(state, 1, row.tick, skip)
   else
     state.enqueued = math.floor(now)
+    if row.has_rival then count_skips(state, 1, row.tick, 'shared') end
     if row.version then states.add_to_history(row.name, conflict and conflict[2] or row.task.id) end
   end
   return conflict
@@ -107,6 +108,13 @@ local function take(state, row, msg)
   return true, conflict
 end
 
+-- True for one request as a pause begins, and one after each tick that it passes over.
+local function notes_paused_tick(state, row)
+  if not state.paused or tonumber(call('HGET', state.key, 'paused_next')) == row.next then return false end
+  call('HSET', state.key, 'paused_next', int_string(row.next))
+  return true
+end
+
 -- When a worker must next look at a stored schedule: at once, if the row's `next` is out of date.
 local function next_due(state, row)
   if state.paused then return int_string(state.paused) end
@@ -122,11 +130,12 @@ return receipt.once(function()
     local state = states.load(row.name)
     if state.version ~= row.version then
       -- The stored schedule has changed or gone since it was read, or has taken the name of one from code.
-      replies[index] = { math.floor(now), 0, 0 }
+      replies[index] = { math.floor(now), 0, 0, 0 }
     else
       if not row.version then state = follow_code(state, row) end
       local accepted, conflict = take(state, row, ARGV[index + 1])
-      replies[index] = { state.last, state.enqueued, accepted and 1 or 0, unpack(conflict or {}) }
+      local passed = notes_paused_tick(state, row)
+      replies[index] = { state.last, state.enqueued, accepted and 1 or 0, passed and 1 or 0, unpack(conflict or {}) }
       if row.version then due[#due + 1], due[#due + 2] = next_due(state, row), row.name end
     end
   end
