@@ -53,6 +53,7 @@ class Inspector(
         inspector = cls()
         if isinstance(source, Client):
             inspector.store, inspector.max_payload = source.store, source.max_payload
+            inspector._enqueue_hooks = source.enqueue_hooks
         else:
             inspector.store = source
         return inspector
