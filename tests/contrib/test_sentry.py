@@ -207,3 +207,15 @@ def test_events_are_flushed_before_a_process_exits_or_is_killed(url, client, tmp
     finally:
         command.kill()
     assert (tmp_path / "events").read_text().split() == [error]
+
+
+def test_a_paused_schedule_checks_in_for_each_tick(app, inbox):
+    app.schedule("@hourly", Task("t"), name="sync")
+    with isolated(app) as queue:
+        app.inspector.pause_schedule("sync")
+        queue.advance(1, schedules=True)
+        before = len(inbox.of("check_in"))
+        for _ in range(6):
+            queue.advance(1800, schedules=True)
+        assert queue.drain() == 0
+    assert [(c["monitor_slug"], c["status"]) for c in inbox.of("check_in")[before:]] == [("sync", "ok")] * 3

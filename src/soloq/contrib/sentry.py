@@ -76,6 +76,7 @@ def instrument(target: App | Client, *, monitors: bool | Callable[[Schedule], bo
         return monitors and schedule.name in target.schedules.by_name
 
     target.around_enqueue(partial(_naming_monitor, is_monitored))
+    target.schedules.pause_listeners.append(partial(_check_in_paused, is_monitored))
     target.services.append(_SentryService)
     target.error_reporters.append(_Reporter())
     target.on_archive(_report_archived)
@@ -140,6 +141,12 @@ def _naming_monitor(is_monitored: Callable[[Schedule], bool], batch: Batch) -> I
         task, monitor = batch.tasks[0], json.dumps([_slug(schedule.name), config])
         batch.tasks[0] = task.using(headers={**task.headers, _MONITOR_HEADER: monitor})
     yield
+
+
+def _check_in_paused(is_monitored: Callable[[Schedule], bool], schedule: Schedule) -> None:
+    """The SDK cannot mute a monitor, and Sentry would report each tick of a pause as missed."""
+    if is_monitored(schedule) and (config := _monitor_config(schedule)):
+        capture_checkin(_slug(schedule.name), status="ok", duration=0, monitor_config=cast(Any, config))
 
 
 def _slug(name: str) -> str:
