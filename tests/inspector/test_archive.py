@@ -26,7 +26,8 @@ def archive(inspector, client, count, action="archive", name="t", **options):
 
 
 def listed(inspector, **filters):
-    return [task.id for task in inspector.iter_tasks(Q, "archived", **filters)]
+    """In the order of archiving. The inspector lists the newest first."""
+    return [task.id for task in inspector.iter_tasks(Q, "archived", **filters)][::-1]
 
 
 def drops(inspector):
@@ -57,9 +58,9 @@ def test_a_large_archive_is_whole_and_survives_a_go_server_and_inspector(inspect
 
     assert inspector.queue_info(Q).archived == LARGE + 2
     assert go.GetQueueInfo(Q).Failed == 1
-    boundary = LARGE - SHARED - 10
-    page = [task.id for task in inspector.tasks(Q, "archived", cursor=boundary) if task.type == "t"]
-    assert page[:28] == ids[boundary:][:28]
+    # This page crosses from Go's set to the older tasks. The two that were just added come before it.
+    page = [task.id for task in inspector.tasks(Q, "archived", cursor=SHARED - 10)]
+    assert page == ids[::-1][SHARED - 12 :][:30]
     assert inspector.delete_queue(Q, force=True) == LARGE + 2
     assert redis.keys(BASE + "archive*") == []
 
@@ -134,7 +135,7 @@ def test_cancelled_tasks_have_their_own_bound_and_push_out_no_failure(inspector,
     cancelled = archive(inspector, client, 10_500, "cancel")
     info = inspector.queue_info(Q)
     assert (info.archived, info.cancelled, drops(inspector)) == (10_001, 10_000, (0, 0, 500))
-    assert [task.id for task in inspector.tasks(Q, "archived", size=2)] == [failure, cancelled[500]]
+    assert [task.id for task in inspector.tasks(Q, "archived", cursor=9_999)] == [cancelled[500], failure]
     assert caplog.messages == ["dropped 500 cancelled tasks over max_cancelled (10000) from queue 'default'"]
 
 

@@ -18,6 +18,8 @@ def assert_same_view(go, inspector):
         assert getattr(ours, field) == getattr(theirs, field.title().replace("_", "")), field
     for state in STATES:
         listed = inspector.tasks(Q, state, group="g" if state == "aggregating" else None)
+        # Go lists the archive's oldest first.
+        listed = listed.items[:: -1 if state == "archived" else 1]
         assert [(t.id, t.type, t.payload, t.state, t.retried, t.last_error or "") for t in listed] == [
             (t.ID, t.Type, t.Payload, t.State, t.Retried, t.LastErr) for t in go_list(go, state)
         ]

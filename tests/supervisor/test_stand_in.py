@@ -9,6 +9,8 @@ from tests.support.servers import wait_for
 
 def test_a_worker_whose_processes_cannot_start_is_listed_and_stopped(scene, client):
     command, inspector = scene.start(), Inspector.on(client)
+    # A process is listed before it has started, and a supervisor gives up if its first one dies by then.
+    command.serving()
     (first,) = wait_for(inspector.servers, "the first process")
 
     def restarting():
