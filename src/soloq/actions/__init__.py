@@ -138,8 +138,9 @@ _PARSERS: dict[object, Callable[[str], object]] = {
 
 
 def methods_of(actions: type[Actions]) -> dict[str, Callable[..., Done]]:
-    """The class's actions, by name."""
-    return {name: each for name, each in inspect.getmembers(actions, inspect.isfunction) if name[0] != "_"}
+    """The class's actions, by the name that the command and the endpoint share, as in "run-now"."""
+    methods = inspect.getmembers(actions, inspect.isfunction)
+    return {name.replace("_", "-"): each for name, each in methods if name[0] != "_"}
 
 
 @cache

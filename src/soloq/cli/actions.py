@@ -75,8 +75,8 @@ def report(done: Done, as_json: bool) -> None:
 def add_commands(group: click.Group, actions: type[Actions], *, many: bool = False) -> None:
     """Add a command for each action that the group lacks. With `many`, its first argument can be repeated."""
     for name, method in methods_of(actions).items():
-        if (command_name := name.replace("_", "-")) not in group.commands:
-            group.command(command_name, help=method.__doc__)(_command(actions, method, many))
+        if name not in group.commands:
+            group.command(name, help=method.__doc__)(_command(actions, method, many))
 
 
 def _command(actions: type[Actions], method: Callable[..., Done], many: bool) -> Callable[..., None]:

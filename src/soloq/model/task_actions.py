@@ -1,6 +1,7 @@
 """The actions on tasks. To add one, add its row here and its function in store/lua/inspect/actions.lua.
 
 That gives `inspector.apply` and `apply_all`, `soloq task NAME` and `NAMEall`, and the dashboard's buttons.
+So its name is one verb.
 """
 
 from __future__ import annotations

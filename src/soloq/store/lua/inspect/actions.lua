@@ -1,6 +1,5 @@
 -- What an operator can do to one task. An action returns nothing, or why it was refused:
 -- {reason, the id of the task in the way, that task's state}. `take_out` unlists the task.
--- An action that does not call `take_out` must `return nil, true`, or an action on a whole state skips tasks.
 
 local admit = require('lifecycle/admit')
 local budget = require('inspect/budget')
@@ -141,6 +140,7 @@ local function needed_by_run(task)
 end
 
 -- request: {action, allowed (the states that allow it), go_channel, force}.
+-- Returns the refusal, or nil and whether the task stays in its place.
 -- Sets `task.ends_later` if the task was only asked to stop.
 local function apply(task, take_out)
   budget.spend(task.name and 2 or 1)
@@ -152,9 +152,15 @@ local function apply(task, take_out)
     answer, run_id = require('workflows/hooks').before_action(task, request.action)
   end
   task.ends_later = answer == true or task.state == 'active'
-  if answer == true then return nil, tasks.state_of(task.id) == task.state end
-  if answer then return admit.conflict(answer, run_id or task.id) end
-  return by_name[request.action](task, take_out or unlist)
+  if answer and answer ~= true then return admit.conflict(answer, run_id or task.id) end
+  local is_taken_out = false
+  local function take_out_and_note(taken)
+    is_taken_out = true
+    return (take_out or unlist)(taken)
+  end
+  local refused = not answer and by_name[request.action](task, take_out_and_note)
+  if refused then return refused end
+  return nil, not is_taken_out and tasks.state_of(task.id) == task.state
 end
 
 return {
