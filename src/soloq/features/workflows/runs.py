@@ -102,7 +102,10 @@ def preview(journal: Journal, rewind_to: int | None = None) -> list[Entry]:
     if rewind_to is not None:
         entry = journal.numbered[rewind_to] if 0 <= rewind_to < len(journal.numbered) else None
         if entry is None or entry not in journal.order[entry.position : entry.position + 1]:
-            raise UsageError(f"the run has no step {rewind_to}. Give a number that its timeline shows.")
+            raise UsageError(
+                f"the run has no step {rewind_to} to rewind to. Give the number of one on its timeline "
+                "that is not an undo, and not marked as rewound."
+            )
     if journal.failing:
         children = [entry for entry in journal.order if entry.status == "undo_failed"]
         return children + [undo for each in journal.order if (undo := each.undo_entry) and not each.is_undone]

@@ -59,7 +59,7 @@ local function start_or_signal(new_task, msg)
   local admit = require('lifecycle/admit')
   if holder then
     local run = journal.load(holder.id, true)
-    if not has_room(run, value) then return admit.conflict('duplicate', holder.id) end
+    if not has_room(run, value) then return admit.conflict('journal_full', holder.id) end
     run.starters = run.starters + 1
     call('HSET', TASK .. run.id, 'starter', cmsgpack.pack(new_task, msg))
     call('HSET', TASK .. run.id, 'starter:' .. run.starters, cmsgpack.pack(signal))
