@@ -154,6 +154,24 @@ def test_it_goes_through_the_outbox(app, chat, ran, tmp_path):
     assert (ran, shop.rows) == (["a", "b"], 0)
 
 
+@pytest.mark.parametrize("if_duplicate", ["raise", "return"])
+def test_a_full_journal_is_named_as_the_cause(new_app, url, if_duplicate):
+    app = new_app(url, max_payload=2000)
+
+    @app.workflow(unique=True, if_duplicate=if_duplicate)
+    async def chat() -> None:
+        await flow.signal("end")
+
+    run = chat.enqueue()
+    burst(app)
+    long = chat.using(signal=("message", "x" * 1200))
+    assert long.enqueue().outcome == "signalled"
+    with pytest.raises(PayloadError, match=f"journal of run '{run.id}' .* past its limit"):
+        long.enqueue()
+    assert [each.outcome for each in app.client.enqueue_many([long.task()])] == ["journal_full"]
+    assert app.inspector.timeline(run.queue, run.id).unread_signals == ["message"]
+
+
 def test_bad_uses_are_refused(app, chat):
     with pytest.raises(UsageError, match="a name and a value"):
         chat.using(signal="message")
