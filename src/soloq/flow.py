@@ -122,7 +122,10 @@ def _gather(
 ) -> Awaiting:
     while rest is not None and _take(replay, rest, members):
         yield PAUSE
-    return container((yield from replay.all(members, returns_errors=returns_errors)))
+    # The garbage collector soon stops looking into a tuple of steps.
+    steps = tuple(members)
+    members.clear()
+    return container((yield from replay.all(steps, returns_errors=returns_errors)))
 
 
 def _checked(replay: Replay, what: str, member: Any) -> Awaited[Any]:

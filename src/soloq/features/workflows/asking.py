@@ -48,7 +48,7 @@ class Outgoing(msgspec.Struct):
     """Whether it must be stored together with the record before it."""
 
 
-class Waiting(msgspec.Struct, gc=False):
+class Waiting(msgspec.Struct, frozen=True, gc=False):
     """What wakes a suspended run. By default, the end of all its tasks."""
 
     spare: int = 0
@@ -60,40 +60,38 @@ class Waiting(msgspec.Struct, gc=False):
     """The step, if it waits for nothing else."""
 
 
-class Asking:
+class Asking(msgspec.Struct, eq=False):
     """The state of one body."""
 
-    now_ms = 0
-    waiting = Waiting()
+    type: str
+    journal: Journal
+    matcher: Matcher
+    max_payload: int
+    now_ms: int
+    outgoing: list[Outgoing] = []
+    events: list[bytes] = []
+    starters_read: list[int] = []
+    members: Sequence[Awaited[Any]] = ()
+    """Those of the current await."""
+    waiting: Waiting = Waiting()
+    is_shielded: bool = False
+    """Whether the body waits for its clean-up, which a cancel must not stop."""
+    started: dict[int, Step[Any]] = {}
+    """By their ids, the steps of `flow.start` that the body has not awaited."""
+    unawaited: dict[int, tuple[str, int]] = {}
+    """By id, the name of each, and the id of the error that was handled when it was made."""
+    dropped: list[tuple[str, int]] = []
+    """The same for what was thrown away unawaited."""
     abort: Exception | None = None
     """Why the run cannot go on. The body gets no chance to catch it."""
     outer_error: BaseException | None = None
     """What the body's caller is handling, if anything."""
-    is_shielded = False
-    """Whether the body waits for its clean-up, which a cancel must not stop."""
-    is_quiet = False
-    closing = 0
+    closing: int = 0
     """While the body is being closed, one more than the awaits that it has tried since."""
-    held_bytes = 0
-    has_undos = False
-    _kept_bytes = 0
-
-    def __init__(self, type: str, journal: Journal, max_payload: int) -> None:
-        self.type = type
-        self.journal = journal
-        self.max_payload = max_payload
-        self.matcher = Matcher(journal)
-        self.outgoing: list[Outgoing] = []
-        self.events: list[bytes] = []
-        self.starters_read: list[int] = []
-        self.unawaited: dict[int, tuple[str, int]] = {}
-        """By id, the name of each, and the id of the error that was handled when it was made."""
-        self.dropped: list[tuple[str, int]] = []
-        """What was thrown away unawaited, with those ids."""
-        self.started: dict[int, Step[Any]] = {}
-        """By their ids, the steps of `flow.start` that the body has not awaited."""
-        self.members: Sequence[Awaited[Any]] = ()
-        """Those of the current await."""
+    is_quiet: bool = False
+    has_undos: bool = False
+    held_bytes: int = 0
+    _kept_bytes: int = 0
 
     @property
     def is_repeating(self) -> bool:

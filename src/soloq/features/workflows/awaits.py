@@ -58,6 +58,7 @@ class Await:
             if not (self._is_stopped and (due or asks_head)):
                 if due or asks_head:
                     yield from self._ask(due, asks_head, sends=True)
+                    due, asks_head = [], False
                 if not waits or (waiting := self._decide() if self._race else self._all_ended()) is None:
                     return
                 if not self._is_stopped:

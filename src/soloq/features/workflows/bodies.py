@@ -10,7 +10,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakSet
 
@@ -104,31 +104,29 @@ def _silence_replayed_logs() -> None:
     logging.setLogRecordFactory(make_record)
 
 
-class Body:
+class Body(msgspec.Struct, eq=False):
     """A run's coroutine, with its journal. When `is_over`, it has a `value` or an `error`."""
 
+    replay: Replay
+    journal: Journal
     sender: Sender
-    is_over = False
-    is_paused = False
+    start: Callable[[], Coroutine[Any, Any, Any]]
+    payload: bytes
+    context: Context = msgspec.field(default_factory=copy_context)
+    """Its own, since its wakes run in different asyncio tasks."""
+    is_over: bool = False
+    is_paused: bool = False
     value: Any = None
     error: BaseException | None = None
-    weight = 0
-    has_warned = False
+    weight: int = 0
+    has_warned: bool = False
     due: int | None = None
     """When its run wakes in any case."""
     awaited_id: bytes | None = None
     """The id of the one step that it waits for, if that step's worker may resume it."""
     _coroutine: Any = None
     _generators: WeakSet[AsyncGenerator[Any, Any]] | None = None
-    _is_finishing = False
-
-    def __init__(self, replay: Replay, start: Callable[[], Coroutine[Any, Any, Any]], payload: bytes) -> None:
-        self.replay = replay
-        self.journal: Journal = replay.journal
-        self.payload = payload
-        self.context = copy_context()
-        """Its own, since its wakes run in different asyncio tasks."""
-        self._start = start
+    _is_finishing: bool = False
 
     def resume(self) -> bool:
         """Run it until it waits or is over. Returns True if it has only paused, and must be resumed again."""
@@ -187,7 +185,7 @@ class Body:
 
     def _begin(self) -> Coroutine[Any, Any, Any]:
         try:
-            return self._start()
+            return self.start()
         except (HandlerNotFoundError, UnfitPayloadError) as error:
             if not self.journal.order:
                 raise
@@ -316,6 +314,13 @@ class Bodies:
         self._by_run: OrderedDict[tuple[str, bytes], Body] = OrderedDict()
         self._by_step: dict[bytes, tuple[str, bytes]] = {}
         self.weight = 0
+        self._turn = asyncio.Lock()
+
+    async def pause(self) -> None:
+        """Between slices of long work, one run at a time. Other tasks need several passes of the loop."""
+        async with self._turn:
+            for _ in range(6):
+                await asyncio.sleep(0)
 
     def take(self, key: tuple[str, bytes]) -> Body | None:
         if (body := self._by_run.pop(key, None)) is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -25,6 +24,7 @@ from soloq.features.workflows import records, runs
 from soloq.features.workflows.asking import SLICE, Waiting
 from soloq.features.workflows.bodies import Bodies, Body, watch_bodies
 from soloq.features.workflows.journal import Entry, Journal, error_of
+from soloq.features.workflows.matching import Matcher
 from soloq.features.workflows.records import Header, Record, Started
 from soloq.features.workflows.replay import Replay, Restarting
 from soloq.features.workflows.sending import Batch, Sender
@@ -112,7 +112,7 @@ class _Wake:
             return await self._suspend(body, Waiting(), keeps=False, deadline=deadline)
         body.context.run(CURRENT.set, attempt)
         while body.resume():
-            await _pause()
+            await self._driver.bodies.pause()
         if not body.is_over:
             return await self._suspend(body, body.replay.waiting)
         if body.error is None:
@@ -130,12 +130,21 @@ class _Wake:
             found = body.catch_up(header, await self._read_chunks(body.chunks_needed(header)))
         if found is not None:
             epoch = journal.epoch
-            await _apply(journal, found)
+            await self._apply(journal, found)
             if journal.epoch == epoch:
                 body.sender.message, body.replay.now_ms = self._attempt.message, self._now_ms
                 return body
         body.close()
         return None
+
+    async def _apply(self, journal: Journal, found: Sequence[Record]) -> None:
+        work = 0
+        for record in found:
+            journal.apply(record)
+            work += len(record.identities) if type(record) is records.Asked else 1
+            if work > 4 * SLICE:
+                work = 0
+                await self._driver.bodies.pause()
 
     async def _read_chunks(self, numbers: range) -> Sequence[bytes]:
         attempt = self._attempt
@@ -148,7 +157,9 @@ class _Wake:
     async def _new_body(self) -> Body:
         journal, header = Journal(), self._header
         if header.records:
-            await _apply(journal, journal.load(header, await self._read_chunks(range(1, header.chunks + 1))))
+            await self._apply(
+                journal, journal.load(header, await self._read_chunks(range(1, header.chunks + 1)))
+            )
         journal.token = header.token or os.urandom(8).hex()
         self.body = _body_of(
             self._driver.client, self._driver.start, self._attempt, self._task, journal, self._now_ms
@@ -178,7 +189,7 @@ class _Wake:
         sender, batches = body.sender, list[Batch]()
         for batch in sender.batches():
             if batches:
-                await _pause()
+                await self._driver.bodies.pause()
             batches.append(batch)
         if sender.error is not None:
             self._state.update = sender.update_for(sender.without_steps())
@@ -342,29 +353,12 @@ def _ask_for_undos(replay: Replay, undos: Sequence[Entry]) -> None:
         replay.add(record, is_joined=False)
 
 
-async def _pause() -> None:
-    """Between slices of long work. Another task needs several passes of the loop to be claimed and run."""
-    for _ in range(8):
-        await asyncio.sleep(0)
-
-
-async def _apply(journal: Journal, found: Sequence[Record]) -> None:
-    work = 0
-    for record in found:
-        journal.apply(record)
-        work += len(record.identities) if type(record) is records.Asked else 1
-        if work > 4 * SLICE:
-            work = 0
-            await _pause()
-
-
 def _body_of(
     client: Client, start: Callable[[Any], Any], attempt: Attempt, task: Any, journal: Journal, now_ms: int
 ) -> Body:
-    replay = Replay(attempt.type, journal, client.max_payload)
-    replay.now_ms = now_ms
-    body = Body(replay, partial(start, task), task.payload)
-    body.sender = Sender(client, attempt.queue, attempt.id, attempt.message, replay)
+    replay = Replay(attempt.type, journal, Matcher(journal), client.max_payload, now_ms)
+    sender = Sender(client, attempt.queue, attempt.id, attempt.message, replay)
+    body = Body(replay, journal, sender, partial(start, task), task.payload)
     started, payload_crc = journal.started, crc32(task.payload)
     if started is None:
         replay.add(Started(now_ms, payload_crc))

@@ -83,50 +83,48 @@ class Entry(msgspec.Struct, gc=False, eq=False):
         return undo is not None and undo.status in ("ok", "cooling", "too_large")
 
 
-class Journal:
+class Journal(msgspec.Struct, eq=False):
     """The state of a run."""
 
-    # What most runs never change stays on the class.
-    header = Header()
+    header: Header = Header()
     """As it was last read."""
-    token = ""
-    size = 0
-    count = 0
+    token: str = ""
+    size: int = 0
+    count: int = 0
+    """Of its records. Like `size`, it includes those that were sent since the header was read."""
+    order: list[Entry] = []
+    """The steps that count now, as the body first asked for them. Undos and markers are not here."""
+    numbered: list[Entry] = []
+    open: dict[int, Entry] = {}
+    """The tasks that have not ended."""
+    open_queues: dict[str, int] = {}
+    markers: dict[str, Entry] = {}
+    signals: dict[str, deque[Signal]] = {}
+    """Those that no wait has taken yet."""
+    set_aside: list[tuple[Signal, str]] = []
     started: records.Started | None = None
     ended: records.Ended | None = None
     stop: Stop | None = None
     last_stop: Stop | None = None
     """It outlasts the run's end."""
-    stop_is_pending = False
+    stop_is_pending: bool = False
     """Whether the body has yet to be told of `stop`."""
-    signals_before_stop = 0
     failing: records.Failing | None = None
     choice: records.Choice | None = None
-    tasks = 0
-    required = 0
-    undos = 0
-    emitted = 0
-    epoch = 0
-    """It rises when a body that has read the earlier records cannot go on from them."""
-    signals_read = 0
-    signals_before_end = 0
-    steps_before_end = 0
-    set_aside: Sequence[tuple[Signal, str]] = ()
-    _failure: records.Repeat | None = None
-    cleaned_up = False
+    cleaned_up: bool = False
     """Whether its body began a task after the failure that ended it."""
+    tasks: int = 0
+    required: int = 0
+    undos: int = 0
+    emitted: int = 0
+    epoch: int = 0
+    """It rises when a body that has read the earlier records cannot go on from them."""
+    signals_read: int = 0
+    signals_before_stop: int = 0
+    signals_before_end: int = 0
+    steps_before_end: int = 0
+    _failure: records.Repeat | None = None
     _by_old_identity: dict[bytes, Entry] | None = None
-
-    def __init__(self) -> None:
-        self.order: list[Entry] = []
-        """The steps that count now, as the body first asked for them. Undos and markers are not here."""
-        self.numbered: list[Entry] = []
-        self.open: dict[int, Entry] = {}
-        """The tasks that have not ended."""
-        self.open_queues: dict[str, int] = {}
-        self.markers: dict[str, Entry] = {}
-        self.signals: dict[str, deque[Signal]] = {}
-        """Those that no wait has taken yet."""
 
     @property
     def signal_count(self) -> int:
@@ -338,8 +336,7 @@ class Journal:
         self.signals.setdefault(record.name, deque()).append(record)
 
     def _set_aside(self, record: records.SetAside) -> None:
-        self.set_aside = self.set_aside or []
-        self.set_aside.append((self.signals[record.name].popleft(), record.error))  # type: ignore[attr-defined]
+        self.set_aside.append((self.signals[record.name].popleft(), record.error))
 
     def _emitted(self, record: records.Emitted) -> None:
         self.emitted = record.count

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NoReturn, cast
 
+import msgspec
+
 from soloq.errors import PayloadError, RunHeldError, TaskFailedError, TaskLostError
 from soloq.features.streams import values as stream_values
 from soloq.features.workflows import records
@@ -21,7 +23,7 @@ from soloq.features.workflows.asking import (
 )
 from soloq.features.workflows.awaits import Await
 from soloq.features.workflows.blame import Blame
-from soloq.features.workflows.journal import Entry, Journal, error_of
+from soloq.features.workflows.journal import Entry, error_of
 from soloq.features.workflows.matching import describe
 from soloq.features.workflows.step import Awaited, Cancelled, DeadlineExceeded, Restart, Step, Wait
 from soloq.model.task import Task
@@ -35,13 +37,10 @@ class Restarting(BaseException):
 
 
 class Replay(Asking):
-    _emitted = 0
+    blame: Blame = msgspec.field(default_factory=Blame)
+    _emitted: int = 0
     """Since the last await or value."""
-    _awaits = 0
-
-    def __init__(self, type: str, journal: Journal, max_payload: int) -> None:
-        super().__init__(type, journal, max_payload)
-        self.blame = Blame()
+    _awaits: int = 0
 
     def one(self, member: Awaited[Any]) -> Awaiting:
         journal, own = self.journal, None
@@ -114,7 +113,7 @@ class Replay(Asking):
             yield PAUSE
         return current.head
 
-    def _own(self, members: Sequence[Awaited[Any]]) -> Generator[Any, None, list[Awaited[Any]]]:
+    def _own(self, members: Sequence[Awaited[Any]]) -> Generator[Any, None, Sequence[Awaited[Any]]]:
         """The members that no earlier await has asked for."""
         own = []
         for index, member in enumerate(members, 1):
@@ -129,7 +128,7 @@ class Replay(Asking):
                 )
             if index % (8 * SLICE) == 0:
                 yield PAUSE
-        return own
+        return members if len(own) == len(members) else own
 
     def plan_undos(self, members: Iterable[Awaited[Any]]) -> None:
         """Those that needed the result, and those that a deploy has added to a past step."""
