@@ -110,7 +110,7 @@ class TaskHandle(Generic[R]):
     def _cancel(self, force: bool) -> Operation[bool]:
         _, cancelled = yield from tasks.cancel(self._store, self.queue, self.id, force=force)
         if cancelled and getattr(self._origin, "is_workflow", True):
-            yield from jobs.stop_steps_elsewhere(self._store, self.queue, self.id)
+            yield from jobs.stop_steps(self._store, self.queue, here=False)
         return cancelled
 
     def _signal(self, name: str, value: Any, id: object) -> Operation[bool]:

@@ -277,17 +277,18 @@ def test_a_step_whose_queue_is_changed_while_it_is_pending_runs_once(deploy, kit
 
 
 @pytest.mark.parametrize("where", ["other"])
-def test_a_cancel_stops_steps_in_other_queues_while_the_run_has_no_worker(do, ran, drain):
+@pytest.mark.parametrize("ending", ["two cancels", "archive", "tag"])
+def test_a_cancel_stops_steps_in_other_queues_while_the_run_has_no_worker(app, do, ran, drain, ending):
     @do.workflow
     async def order() -> None:
         await do("ship")
 
-    handle = order.enqueue()
+    handle = order.using(tags="order").enqueue()
     drain(queues=["default"])
-    handle.cancel()
+    ENDINGS[ending](app, handle, None)
     drain(queues=["other"])
     drain()
-    assert (ran, handle.info().ended) == ([], "cancelled")
+    assert (ran, handle.info().state) == ([], "archived")
 
 
 @pytest.mark.parametrize("force", [False, True])

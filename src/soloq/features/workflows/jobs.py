@@ -60,19 +60,16 @@ def release_all(store: Store, run_queue: str) -> Operation[None]:
                 yield from release(store, run_queue, job)
 
 
-def stop_steps(store: Store, run_queue: str) -> Operation[None]:
-    """Stop now the steps of the runs that were cancelled. The jobs stay, and are then quickly done."""
-    for job in (yield from store.command("ZRANGE", store.queue_key(run_queue, "run_jobs"), 0, -1)):
-        if (found := Job(*msgspec.msgpack.decode(job))).kind != "cycle" and not found.subject:
-            yield from release(store, run_queue, found)
+def stop_steps(store: Store, run_queue: str, *, here: bool = True) -> Operation[None]:
+    """Stop now the steps of runs that were cancelled, since the runs' queue may have no worker.
 
-
-def stop_steps_elsewhere(store: Store, run_queue: str, run_id: str) -> Operation[None]:
-    """Do at once a cancelled run's jobs in other queues, since its own queue may have no worker."""
+    Without `here`, only those in other queues, whose workers would otherwise start them.
+    """
+    key = store.queue_key(run_queue, "run_jobs")
+    # The cancel is stored, and workers will do whatever this does not.
     with suppress(StoreError):
-        found = yield from store.call(
-            _ROUND, store.queue_key(run_queue), {"action": "stopping", "id": run_id}
-        )
-        for queue in found[3] if found else ():
-            job = Job("stop", found[0].decode(), found[1], found[2], queue.decode())
-            yield from fail_fast(store, release(store, run_queue, job))
+        for stored in (yield from store.command("ZRANGE", key, 0, -1)):
+            job = Job(*msgspec.msgpack.decode(stored))
+            if job.kind != "cycle" and (here or job.subject):
+                yield from fail_fast(store, release(store, run_queue, job))
+                yield from store.command("ZREM", key, stored, writes=True)

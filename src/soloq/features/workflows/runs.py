@@ -94,7 +94,7 @@ def cancel(store: Store, queue: str, id: str, *, force: bool = False) -> Operati
         raise _no_run(queue, id)
     if not cancelled:
         raise TaskStateError(f"run {id!r} is {state}, so it cannot be cancelled")
-    yield from jobs.stop_steps_elsewhere(store, queue, id)
+    yield from jobs.stop_steps(store, queue, here=False)
 
 
 def preview(journal: Journal, rewind_to: int | None = None) -> list[Entry]:

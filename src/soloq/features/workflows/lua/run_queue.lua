@@ -48,14 +48,6 @@ function actions.run_again()
   end)
 end
 
--- For a run that was cancelled: its token, the numbers that must stop, and the other queues that have them.
-function actions.stopping()
-  local run = journal.load(request.id)
-  local last, queues = unpack(call('HMGET', TASK .. request.id, 'stopped_before', 'step_queues'))
-  if not (run and queues) or run.open == 0 or (run.live == 1 and run.cancels == 0) then return {} end
-  return { run.token, run.floor, run.live == 0 and run.next or tonumber(last) or 0, (cmsgpack.unpack(queues)) }
-end
-
 -- Other tools delete and move runs with no look at the lists of runs.
 local function tidy_lists()
   local state, lists = Q .. 'collecting', require('workflows/run').LISTS
