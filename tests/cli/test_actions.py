@@ -99,10 +99,10 @@ def test_one_method_is_a_command_and_an_endpoint(app, url, terminal, monkeypatch
 
     monkeypatch.setitem(dashboard._ACTIONS, "lamp", actions.serve(Lamps))
     visitor = Visitor(Dashboard(app, auth="none"))
-    page = visitor.post("/act/lamp?do=dim_down&room=hall&version=7", {"length": "2m", "level": ""})
+    page = visitor.post("/act/lamp?do=dim-down&room=hall&version=7", {"length": "2m", "level": ""})
     assert page.press("One").press("Dim").notice == "one hall 1 120.0 None warm 7"
-    assert "Level: '1,5' is not" in visitor.post("/act/lamp?do=dim_down&room=a", {"level": "1,5"}).text
-    assert "Room is missing" in visitor.post("/act/lamp?do=dim_down").text
+    assert "Level: '1,5' is not" in visitor.post("/act/lamp?do=dim-down&room=a", {"level": "1,5"}).text
+    assert "Room is missing" in visitor.post("/act/lamp?do=dim-down").text
 
 
 def test_a_pasted_id_is_taken_with_a_queue_too(soloq, client):

@@ -261,7 +261,9 @@ def test_a_search_goes_on_by_itself_and_its_matches_are_acted_on(app, browse, mo
         "Archive the 30 pending tasks of type “mail*” containing “ann”"
     )
     confirm(page, "Archive")
-    expect(page.locator("#toast")).to_have_text("Archived 30 tasks in queue “default”.")
+    expect(page.locator("#toast")).to_have_text(
+        "Archived 30 tasks of type “mail*” containing “ann” in queue “default”."
+    )
     page.get_by_role("link", name="Clear").click()
     expect(page.locator(".pager")).to_contain_text("of 1,470")
     expect(page.get_by_label("Payload or error")).to_have_value("")
