@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -52,7 +53,9 @@ def tasks():
             INSTALLED_APPS=["soloq.contrib.django"],
             DATABASES={"default": SQLITE, "other": dict(SQLITE)},
         )
-        django.setup()
+        # Otherwise the apps of all later tests in this process would get Django's outbox.
+        with patch("soloq.app.scopes.for_every_app"):
+            django.setup()
         for alias in settings.DATABASES:
             call_command("migrate", database=alias, verbosity=0)
     return import_module("tests.contrib.django_tasks")
