@@ -270,13 +270,14 @@ class Histories(RuleBasedStateMachine):
     @rule(index=picks, loses=st.booleans())
     def rerun(self, index, loses):
         job = self.pick(index, *ENDED)
+        state = job.state
         with self.losing_replies(loses):
             if self.model.rerun(job):
-                self.inspector.run_task("default", job.id)
+                self.inspector.run_task("default", job.id, state=state)
                 self.join_line_up(job)
             else:
                 with pytest.raises(DuplicateTaskError):
-                    self.inspector.run_task("default", job.id)
+                    self.inspector.run_task("default", job.id, state=state)
 
     @rule(hours=st.integers(1, 3))
     def tick(self, hours):
