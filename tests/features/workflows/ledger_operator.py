@@ -136,7 +136,7 @@ class Operator:
         order.ended = "deleted"
 
     def run_again(self, order):
-        if order.ended == "completed" and self.chance.random() < 0.2:
+        if order.ended == "completed" and self.chance.random() < 0.5:
             path, handle = path_of(order.handle.info()), order.handle
             self.inspector.run_task(handle.queue, handle.id, state=self.chance.choice(["completed", None]))
             self.note("run afresh", order.number)

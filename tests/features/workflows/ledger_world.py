@@ -1,4 +1,7 @@
-"""Workers, operators and deploys take random turns on one thread, so that a seed repeats itself."""
+"""Workers, operators and deploys take random turns on one thread.
+
+A seed fixes the workflows' shapes. Real time also affects the turns, so a finding comes with its story.
+"""
 
 import json
 import random

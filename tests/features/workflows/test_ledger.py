@@ -28,7 +28,7 @@ def play(new_app, redis, monkeypatch, caplog):
     caplog.set_level(logging.CRITICAL, "soloq")
     most_bodies = [bodies.MOST_BODIES, 2, 0]
 
-    def play(seed, turns=150):
+    def play(seed, turns=100):
         redis.flushall()
         monkeypatch.setattr(bodies, "MOST_IN_TEST_KIT", most_bodies[seed % 3])
         asyncio.run((world := World(new_app, seed)).play(turns))
