@@ -150,13 +150,14 @@ def on_ids(
             result.errors[text(id)] = _error(action, queue, text(id), *why)
         if progress:
             progress(position, len(ids))
-    yield from _log_drops(store, queue, action)
+    yield from _after_archiving(store, queue, action)
     return result
 
 
-def _log_drops(store: Store, queue: str, action: str) -> Operation[None]:
-    """The queue may have no worker to log what the action pushed out of the archive."""
+def _after_archiving(store: Store, queue: str, action: str) -> Operation[None]:
+    """The queue may have no worker to stop its runs' steps elsewhere, or to log what left the archive."""
     if action in TASK_ACTIONS and TASK_ACTIONS[action].archives_as:
+        yield from run_jobs.stop_steps(store, queue, here=False)
         with suppress(StoreError):
             yield from archive.trim(store, queue)
 
@@ -231,7 +232,7 @@ def _on_places(
                 result.errors[text(id)] = _error(action, queue, text(id), *why)
             if progress:
                 progress(min(seen, total), total)
-    yield from _log_drops(store, queue, action)
+    yield from _after_archiving(store, queue, action)
     return result
 
 
