@@ -7,6 +7,12 @@ import pytest
 from soloq import flow
 
 
+@pytest.fixture(params=["default", pytest.param("other", marks=pytest.mark.long)])
+def where(request):
+    """The quick suite leaves other queues to the ledger's model."""
+    return request.param
+
+
 def test_a_losing_step_is_cancelled_and_a_losing_wait_takes_no_signal(do, ran, drain, wait, leftovers):
     @do.workflow
     async def chat() -> list:

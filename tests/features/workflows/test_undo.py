@@ -18,6 +18,12 @@ from tests.features.workflows.conftest import resume
 from tests.support.workers import Hand, burst
 
 
+@pytest.fixture(params=["default", pytest.param("other", marks=pytest.mark.long)])
+def where(request):
+    """The quick suite leaves other queues to the ledger's model."""
+    return request.param
+
+
 def preview(app, handle, rewind_to=None):
     store = app.client.store
     _, journal = store.run(runs.read_run(store, handle.queue, handle.id))
