@@ -3,11 +3,14 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= auto
+# Many tests wait on leases and processes, so there are more test processes than cores.
+JOBS ?= $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN))))
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST = $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 --dist worksteal
+# Many tests start a new interpreter, which would otherwise compile every import again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(BIN)):$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test test-long lint docs bench chaos test-install test-matrix dev server

@@ -39,6 +39,7 @@ class Job:
     first_back_off: float = 15 / 3600
     cancelling: bool = False
     wanted_only_by: "Watcher | None" = None
+    cancelled_by_run: bool = False
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Watcher:
     origin: str
     state: str = "waiting"
     version: int | None = None
+    is_abandoned: bool = False
 
 
 class Model:
@@ -112,16 +114,21 @@ class Model:
         return watcher
 
     def abandon(self, watcher):
-        """Its run is cancelled. Returns the task, if that is cancelled with it."""
-        watcher.state, job = "cancelled", self.find(watcher.job_id)
+        """Its run is cancelled. Returns the task, if that is cancelled too. The run then waits for it."""
+        if watcher.is_abandoned:
+            return None
+        watcher.is_abandoned, job = True, self.find(watcher.job_id)
         if job.wanted_only_by is not watcher:
+            watcher.state = "cancelled"
             return None
         self.cancel(job)
+        job.cancelled_by_run = True
         return job
 
     @staticmethod
     def _tell(watcher, job, state):
-        watcher.job_id, watcher.state = job.id, state
+        watcher.job_id = job.id
+        watcher.state = "cancelled" if watcher.is_abandoned and state != "succeeded" else state
         watcher.version = job.request.version if state == "succeeded" else None
 
     def rerun(self, job):

@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -18,7 +18,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from soloq import Client, DuplicateTaskError, Task, TaskNotFoundError, Unique
+from soloq import Client, DuplicateTaskError, Task, TaskNotFoundError, TaskStateError, Unique
 from soloq.inspector.inspector import Inspector
 from soloq.store.messages import user_headers
 from soloq.store.operations import leases
@@ -272,7 +272,10 @@ class Histories(RuleBasedStateMachine):
         job = self.pick(index, *ENDED)
         state = job.state
         with self.losing_replies(loses):
-            if self.model.rerun(job):
+            if job.cancelled_by_run:
+                with pytest.raises(TaskStateError, match="has cleaned up"):
+                    self.inspector.run_task("default", job.id, state=state)
+            elif self.model.rerun(job):
                 self.inspector.run_task("default", job.id, state=state)
                 self.join_line_up(job)
             else:
@@ -339,6 +342,8 @@ def try_histories(make, usual_examples):
             derandomize=not examples,
             database=None,
             report_multiple_bugs=False,
+            # Shrinking a history takes minutes.
+            phases=list(Phase) if examples else [Phase.generate],
             deadline=None,
             suppress_health_check=list(HealthCheck),
         ),

@@ -63,6 +63,9 @@ class WatchedHistories(Histories):
     @rule(wish=st.just(USUAL_WISH) | wishes)
     def watch(self, wish):
         request = self.request_for(*wish)
+        # Such a step waits and then asks again, which the workflows' own tests cover.
+        if any(job.cancelling and job.request.key == request.key for job in self.model.jobs.values()):
+            return
         self.requests[request.version] = request
         run = self.workflow.enqueue(request.version)
         self.run_workflows()
@@ -88,8 +91,10 @@ class WatchedHistories(Histories):
 
     @rule(other=st.sampled_from([None, "step", "enqueue"]), is_running=st.booleans())
     def cancel_a_run_that_may_share_its_step(self, other, is_running):
+        index = len(self.runs)
         self.watch(USUAL_WISH)
-        index = len(self.runs) - 1
+        if len(self.runs) == index:
+            return
         if is_running:
             self.claim(0, loses=False)
         if other:
@@ -114,9 +119,8 @@ class WatchedHistories(Histories):
         for watcher, run in list(self.runs.items()):
             (step,) = run.steps()
             assert (step.state, step.result and int(step.result)) == (watcher.state, watcher.version)
-            assert run.info().state == {"waiting": "scheduled", "succeeded": "completed"}.get(
-                watcher.state, "archived"
-            )
+            ending = "completed" if watcher.state == "succeeded" and not watcher.is_abandoned else "archived"
+            assert run.info().state == ("scheduled" if watcher.state == "waiting" else ending)
             if watcher.state != "waiting":
                 del self.runs[watcher]
 
