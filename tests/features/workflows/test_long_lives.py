@@ -281,8 +281,8 @@ async def forgetting_to_restart(do):
 
 
 async def in_a_task_group(do):
-    async with asyncio.TaskGroup():
-        pass
+    async with asyncio.TaskGroup() as group:
+        group.create_task(do("pay"))
 
 
 async def reusing_a_loser(do):

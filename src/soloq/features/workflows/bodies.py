@@ -337,7 +337,7 @@ class Bodies:
         journal = body.journal
         # Roughly, with what the body has made of its arguments and results.
         body.weight = (
-            8192
+            10_000
             + 3 * (len(body.payload) + journal.size)
             + 300 * len(journal.numbered)
             + body.replay.held_bytes
