@@ -17,7 +17,17 @@ import uvicorn
 from fastapi import Body, FastAPI, Header
 from fastapi.responses import HTMLResponse, StreamingResponse
 
-from soloq import App, CursorExpiredError, TaskNotFoundError, TaskStateError, Unique, Worker, current, flow
+from soloq import (
+    App,
+    CursorExpiredError,
+    TaskFailedError,
+    TaskNotFoundError,
+    TaskStateError,
+    Unique,
+    Worker,
+    current,
+    flow,
+)
 
 app = App()
 SECONDS_A_TOKEN = 0.1
@@ -49,7 +59,10 @@ async def chat(user_id: int, history: list[str]) -> None:
         # A stop names its reply, so that a late click cannot stop the next one.
         stop = f"stop {flow.uuid()}"
         flow.emit({"user": history[-1], "stop": stop})
-        winner, reply = await flow.first(reply=answer.run(history), stop=flow.signal(stop))
+        try:
+            winner, reply = await flow.first(reply=answer.run(history), stop=flow.signal(stop))
+        except TaskFailedError:
+            winner, reply = "failure", ""
         history.append(reply if winner == "reply" else "(interrupted)")
         flow.emit({"over": winner})
     await chat.restart(user_id, history[-20:])
@@ -113,7 +126,7 @@ function follow(run) {
     const value = JSON.parse(data);
     if (typeof value === "string") return reply?.append(value);
     if ("user" in value) { line(`You: ${value.user}`); reply = line(""); stop = value.stop; }
-    if (value.over === "stop") { reply?.append("(interrupted)"); reply = null; }
+    if (value.over && value.over !== "reply") { reply?.append("(interrupted)"); reply = null; }
   });
   source.addEventListener("retry", () => reply?.replaceChildren());
   source.addEventListener("reset", () => log.replaceChildren());

@@ -253,7 +253,9 @@ class Operator:
         if not stages or stages != [(n, stage) for n in range(len(lengths)) for stage in range(lengths[n])]:
             self.ledger.find("an event of the body was lost or repeated", order.number)
         whole = list(range(EVENTS_OF_A_STEP))
-        if any(parts[id] != whole for id in outcome.ids) and self.sees_every_ending:
+        # A child that fails mutes its open steps, and may still use their results when it is retried.
+        own = {step.task_id for step in order.handle.steps()}.intersection(outcome.ids)
+        if any(parts[id] != whole for id in own) and self.sees_every_ending:
             self.ledger.find("an event of a step was lost", order.number)
         if any(seen != whole[: len(seen)] for seen in parts.values()):
             self.ledger.find("an event of a step was repeated or out of order", order.number)

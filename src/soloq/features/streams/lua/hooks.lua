@@ -18,10 +18,10 @@ end
 -- Adds the JSON values that a run's body emitted. Returns the other queue to which they must be relayed, if any.
 local function emit(run_id, values)
   local routing = require('streams/routing')
-  local target, queue = routing.destination(run_id)
+  local target, queue, step = routing.destination(run_id)
   local start, entries = log.entry('d', (target ~= run_id or queue ~= '') and run_id or '', ''), {}
   for index = 1, #values do entries[index] = start .. values[index] end
-  routing.send(target, queue, entries)
+  routing.send(entries, target, queue, step)
   return queue ~= '' and queue
 end
 
@@ -30,4 +30,9 @@ local function repeated(id)
   call('HSETNX', TASK .. id, 'emitted', cmsgpack.pack(0, 0))
 end
 
-return { ended = ended, emit = emit, repeated = repeated }
+-- The run goes on without its steps from `first` to before `stop`, so what they still emit is dropped.
+local function mute(run_id, token, first, stop)
+  require('streams/routing').mute(run_id, token, first, stop)
+end
+
+return { mute = mute, ended = ended, emit = emit, repeated = repeated }

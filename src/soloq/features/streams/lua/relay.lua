@@ -27,10 +27,9 @@ end
 function actions.deliver(from_queue)
   local taken = tonumber(call('HGET', Q .. 'relayed', from_queue)) or 0
   for index = 2, #ARGV do
-    local number, run_id, entries = cmsgpack.unpack(ARGV[index])
+    local number, run_id, entries, step = cmsgpack.unpack(ARGV[index])
     if number > taken then
-      local target, queue = routing.destination(run_id)
-      routing.send(target, queue, entries)
+      routing.send(entries, routing.destination(run_id, step))
       taken = number
     end
   end

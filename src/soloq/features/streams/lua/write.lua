@@ -16,7 +16,8 @@ ignore_maxmemory()
 local function write(id, token, first, count, at)
   if not lease.is_held(worker, id, token, call('ZSCORE', Q .. 'lease', id)) then return 'lost' end
   if count > 0 and not has_room then return 'full' end
-  local target, queue = routing.destination(id)
+  local target, queue, step = routing.destination(id)
+  if not target then return 'stored' end
   if queue ~= '' and call('LLEN', Q .. 'relay:' .. queue) >= MOST_PARCELS then
     routing.note_relay(queue)
     return 'later'
@@ -30,7 +31,7 @@ local function write(id, token, first, count, at)
   for index = math.max(stored - first, 0) + 1, count do append(entries, start .. ARGV[at + index]) end
   if #entries > 0 then
     call('HSET', TASK .. id, 'emitted', cmsgpack.pack(token, first + count))
-    routing.send(target, queue, entries)
+    routing.send(entries, target, queue, step)
   end
   return 'stored'
 end
