@@ -67,7 +67,7 @@ def test_relative_links_resolve(page):
     assert broken == []
 
 
-@pytest.mark.parametrize("name", ["docs/architecture.md", "CONTRIBUTING.md"])
+@pytest.mark.parametrize("name", ["docs/architecture.md", "docs/stored-format.md", "CONTRIBUTING.md"])
 def test_the_paths_in_the_guides_to_the_code_exist(name):
     paths = SOURCE_PATH.findall(prose_of(ROOT / name))
     assert paths
