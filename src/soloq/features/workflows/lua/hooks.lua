@@ -80,7 +80,7 @@ function hooks.run_that_needs(task, tag)
   return require('workflows/needed').by_run(task, tag)
 end
 
--- The id and queue ('' for this one) of the run that created this step, while it waits for it.
+-- The id and queue ('' for this one) of the run that created this step, while it waits for it. Then its watch.
 function hooks.creator(id)
   local watched, sole = unpack(call('HMGET', TASK .. id, 'watched', 'sole'))
   if not watched then return end
@@ -92,7 +92,9 @@ function hooks.creator(id)
     local token, queue, run_id, number = cmsgpack.unpack(watcher)
     local name = watches.name_of(token, number)
     local entry = token ~= sole and call('HGET', watches.INDEX, name)
-    if token == sole or (entry and watches.read(name, entry).how == 'created') then return run_id, queue end
+    if token == sole or (entry and watches.read(name, entry).how == 'created') then
+      return run_id, queue, { token, number }
+    end
   end
 end
 

@@ -87,6 +87,7 @@ local function apply(run, blob, update)
   local may_cycle = numbers[1] and attach_steps(run, blob, numbers, update.params, update.ahead)
   for _, range in ipairs(update.stops or NONE) do
     require('workflows/release').start('stop', run.token, unpack(range))
+    if run.cancels == 0 then require('streams/hooks').mute(run.id, run.token, range[1], range[2]) end
   end
   return may_cycle or update.may_cycle
 end
