@@ -69,6 +69,21 @@ def test_a_winner_that_failed_raises_and_the_race_is_run_again(app, do, ran, dra
     assert (handle.result(0), ran) == ("answer", ["answer"] * 2)
 
 
+def test_a_race_that_is_over_when_it_begins_starts_no_step(app, do, where, ran, drain):
+    @do.workflow
+    async def run() -> list[str]:
+        return [(await flow.first(reply=do("answer"), stop=flow.signal("stop")))[0] for _ in range(2)]
+
+    handle = run.enqueue()
+    handle.signal("stop")
+    drain()
+    assert (handle.result(0), ran, app.inspector.queue_info(where).archived) == (
+        ["stop", "reply"],
+        ["answer"],
+        0,
+    )
+
+
 def test_all_takes_signals_and_sleeps(do, drain, wait):
     @do.workflow
     async def run() -> list:

@@ -170,7 +170,7 @@ class Asking(msgspec.Struct, eq=False):
         self.add(asked, (step,), False)
         return self.matcher.take(journal.numbered[number])
 
-    def _ask_steps(self, steps: Sequence[Step[Any]], queue: str, group: int, *, sends: bool) -> None:
+    def _ask_steps(self, steps: Sequence[Step[Any]], queue: str, group: int, unsent: Status | None) -> None:
         """They have one name and queue, and are all new or all repeated."""
         journal, matcher, first = self.journal, self.matcher, steps[0]
         number, arguments, repeats = len(journal.numbered), None, None
@@ -188,16 +188,16 @@ class Asking(msgspec.Struct, eq=False):
             number, group, self.now_ms, first.kind, first.name, queue, identities, arguments, 0,
             repeats, id(first) in self.started, sys.exception() is not self.outer_error,
         )  # fmt: skip
-        self.add(asked, steps if sends else (), is_joined=False)
+        self.add(asked, () if unsent else steps, is_joined=False)
         for index, step in enumerate(steps, number):
             step.entry = matcher.take(journal.numbered[index])
-            if not sends:
-                self.end(step.entry, "cancelled")
+            if unsent:
+                self.end(step.entry, unsent)
             elif type(step.undo) is Step:
                 self.plan_undo(step, step.undo, is_joined=True)
 
-    def ask(self, members: Sequence[Awaited[Any]], group: int, *, sends: bool = True) -> Awaiting:
-        """Gives each member an entry. Without `sends`, the steps are cancelled before they start."""
+    def ask(self, members: Sequence[Awaited[Any]], group: int, unsent: Status | None = None) -> Awaiting:
+        """Gives each member an entry. With `unsent`, the steps do not start, and end with that status."""
         batch: list[Step[Any]] = []
         size, alike, self._kept_bytes = 0, ("", "", False), 0
         for member in members:
@@ -207,7 +207,7 @@ class Asking(msgspec.Struct, eq=False):
                 queue = entry.asked.queue if entry and entry.began else member.options.queue
                 key = member.name, queue, entry is None
                 if batch and (key != alike or len(batch) == MAX_BATCH // 2 or size > MAX_BATCH_BYTES):
-                    self._ask_steps(batch, alike[1], group, sends=sends)
+                    self._ask_steps(batch, alike[1], group, unsent)
                     if len(batch) > SLICE // 2:
                         yield PAUSE
                     batch, size = [], 0
@@ -215,13 +215,13 @@ class Asking(msgspec.Struct, eq=False):
                 size, alike = size + len(member.payload), key
                 continue
             if batch:
-                self._ask_steps(batch, alike[1], group, sends=sends)
+                self._ask_steps(batch, alike[1], group, unsent)
                 batch, size = [], 0
             assert isinstance(member, Wait)
             until = 0 if member.delay_ms is None else self.now_ms + member.delay_ms
             member.entry = self.ask_one(member.kind, member.name, group, member.entry, until)
         if batch:
-            self._ask_steps(batch, alike[1], group, sends=sends)
+            self._ask_steps(batch, alike[1], group, unsent)
 
     def plan_undo(self, step: Step[Any], undo: Step[Any], *, is_joined: bool) -> None:
         entry, step.undo = step.entry, None

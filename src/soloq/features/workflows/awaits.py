@@ -9,7 +9,7 @@ from soloq.errors import PayloadError, UsageError
 from soloq.features.workflows import records
 from soloq.features.workflows.asking import PAUSE, SLICE, Asking, Awaiting, Waiting
 from soloq.features.workflows.journal import Entry
-from soloq.features.workflows.records import Kind, Signal
+from soloq.features.workflows.records import Kind, Signal, Status
 from soloq.features.workflows.step import Awaited, Step, Wait
 from soloq.features.workflows.values import signal_crc
 from soloq.store.constants import ANY_SIGNAL
@@ -57,7 +57,7 @@ class Await:
                 due, asks_head = [], False
             if not (self._is_stopped and (due or asks_head)):
                 if due or asks_head:
-                    yield from self._ask(due, asks_head, sends=True)
+                    yield from self._ask(due, asks_head)
                     due, asks_head = [], False
                 if not waits or (waiting := self._decide() if self._race else self._all_ended()) is None:
                     return
@@ -105,15 +105,22 @@ class Await:
             body.may_ask(new[0].kind, new[0].name, len(new), new[0])
         return list(due.values()), kind is not None and (self.head is None or self.head.repeats)
 
-    def _ask(self, due: Sequence[Awaited[Any]], asks_head: bool, *, sends: bool) -> Awaiting:
+    def _ask(self, due: Sequence[Awaited[Any]], asks_head: bool, unsent: Status | None = None) -> Awaiting:
         known = self._own_entries()
         group = known[0].asked.group if known else len(self._journal.numbered)
         if asks_head and self._head_kind:
             self.head = self._body.ask_one(self._head_kind, self._head_name, group, self.head)
-        yield from self._body.ask(due, group, sends=sends)
+        if self._race and not unsent:
+            # If the race is over already, its steps need not start.
+            yield from self._body.ask([member for member in due if type(member) is Wait], group)
+            due = [member for member in due if type(member) is not Wait]
+            unsent = (
+                "outrun" if any(member.entry and self._end_of(member) for member in self._members) else None
+            )
+        yield from self._body.ask(due, group, unsent)
 
     def _interrupt(self, due: Sequence[Awaited[Any]], asks_head: bool) -> Awaiting:
-        yield from self._ask(due, asks_head, sends=False)
+        yield from self._ask(due, asks_head, "cancelled")
         for entry in (self.head, *(member.entry for member in self._members)):
             if entry and entry.status == "open":
                 self._body.end(entry, "cancelled")
@@ -148,7 +155,8 @@ class Await:
         """When a member ended, and with what signal. After a cancel, only what came before counts."""
         entry, stop = cast(Entry, member.entry), self._journal.stop if self._is_stopped else None
         if entry.status != "open":
-            return None if entry.repeats or (stop and entry.late) else (entry.ended_at, None)
+            is_out = entry.repeats or entry.status == "outrun" or (stop and entry.late)
+            return None if is_out else (entry.ended_at, None)
         if type(member) is not Wait:
             return None
         if member.kind == "signal" and (signal := self._next_signal(member, entry)):
