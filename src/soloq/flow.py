@@ -179,16 +179,14 @@ def start(step: Step[Any], /, *, detach: bool = False) -> Awaitable[Any]:
 
 
 def _delay_ms(replay: Replay, what: str, duration: Duration | datetime) -> int:
-    """A time that has passed means no wait."""
+    """Negative for a time that has passed. That means no wait, but a race ranks it by that time."""
     try:
         if isinstance(duration, datetime):
-            return max(0, milliseconds(validation.timestamp(what, duration)) - replay.now_ms)
+            return milliseconds(validation.timestamp(what, duration)) - replay.now_ms
         seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-        return (
-            0
-            if isinstance(seconds, int | float) and seconds < 0
-            else milliseconds(validation.seconds(what, seconds))
-        )
+        if isinstance(seconds, int | float) and seconds < 0:
+            return -milliseconds(min(-seconds, replay.now_ms / 1000))
+        return milliseconds(validation.seconds(what, seconds))
     except UsageError as error:
         raise replay.fail(error) from None
 

@@ -1,6 +1,7 @@
 """flow.first, flow.start, and waits inside flow.all."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
 import pytest
 
@@ -82,6 +83,25 @@ def test_a_race_that_is_over_when_it_begins_starts_no_step(app, do, where, ran, 
         ["answer"],
         0,
     )
+
+
+def test_what_was_over_before_a_race_began_counts_in_the_order_that_it_came(do, drain, kit):
+    @do.workflow
+    async def run() -> list[str]:
+        due = flow.now() + timedelta(seconds=10)
+        await flow.sleep(20)
+        race = lambda: flow.first(due=flow.sleep(due), a=flow.signal("a"), b=flow.signal("b"))  # noqa: E731
+        return [(await race())[0] for _ in range(4)]
+
+    handle = run.enqueue()
+    drain()
+    for name in "bab":
+        handle.signal(name)
+    kit.advance(15)
+    handle.signal("a")
+    kit.advance(15)
+    drain()
+    assert handle.result(0) == ["b", "a", "b", "due"]
 
 
 def test_all_takes_signals_and_sleeps(do, drain, wait):
@@ -171,7 +191,7 @@ def test_a_detached_step_is_enqueued_once_and_outlives_its_run(app, do, ran, dra
     drain()
     handle.cancel()
     drain()
-    assert handle.info().state in ("completed", "archived")
+    assert handle.info().state == ("completed" if then == "returns" else "archived")
     if then != "returns":
         app.inspector.run_task("default", handle.id)
     wait(100)

@@ -218,7 +218,7 @@ class Asking(msgspec.Struct, eq=False):
                 self._ask_steps(batch, alike[1], group, unsent)
                 batch, size = [], 0
             assert isinstance(member, Wait)
-            until = 0 if member.delay_ms is None else self.now_ms + member.delay_ms
+            until = 0 if member.delay_ms is None else max(1, self.now_ms + member.delay_ms)
             member.entry = self.ask_one(member.kind, member.name, group, member.entry, until)
         if batch:
             self._ask_steps(batch, alike[1], group, unsent)

@@ -97,11 +97,11 @@ class Await:
                 due[id(member)] = member
             if index % (4 * SLICE) == 0:
                 yield PAUSE
-        if wrong_order := body.matcher.wrong_order():
-            raise body.fail(wrong_order)
         if kind and self.head is None:
             body.may_ask(kind, self._head_name, 1 + len(new))
-        elif new:
+        if wrong_order := body.matcher.wrong_order():
+            raise body.fail(wrong_order)
+        if new:
             body.may_ask(new[0].kind, new[0].name, len(new), new[0])
         return list(due.values()), kind is not None and (self.head is None or self.head.repeats)
 
@@ -173,7 +173,7 @@ class Await:
             self._note_read(signal)
             self._body.end(entry, "ok")
         elif entry.status == "open":
-            self._body.end(entry, "ok" if member.kind == "sleep" else "timed_out", at=at)
+            self._body.end(entry, "ok" if member.kind == "sleep" else "timed_out", at=max(at, entry.asked.at))
 
     def _all_ended(self) -> Waiting | None:
         """None if they have, and otherwise what to wait for."""
@@ -194,7 +194,11 @@ class Await:
         ends = {index: end for index, member in enumerate(members) if (end := self._end_of(member))}
         if not ends:
             return self._waiting_for(members)
-        winner = min(ends, key=lambda index: max(ends[index][0], race.asked.at))
+        winner = min(ends, key=lambda index: ends[index][0])
+        if ends[winner][1]:
+            # Signals can come within one millisecond.
+            arrivals = {index: signal.position for index, (_, signal) in ends.items() if signal}
+            winner = min(arrivals, key=arrivals.__getitem__)
         self._end_wait(members[winner], *ends[winner])
         body.end(race, "ok", self._race[winner].encode())
         for member in members:

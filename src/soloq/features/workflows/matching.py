@@ -21,11 +21,11 @@ _VARIES = (
 def describe(kind: Kind, name: str) -> str:
     if kind in ("task", "detached"):
         return f"a call of {name!r}"
+    if kind == "race":
+        return f"flow.first({', '.join(name.splitlines())})"
     if kind == "join":
         return "the await of a started step"
-    return {"signal": f"flow.signal({name!r})", "sleep": "flow.sleep", "race": "flow.first"}.get(
-        kind, f"flow.{name}"
-    )
+    return {"signal": f"flow.signal({name!r})", "sleep": "flow.sleep"}.get(kind, f"flow.{name}")
 
 
 class Matcher:

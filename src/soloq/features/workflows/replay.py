@@ -191,12 +191,14 @@ class Replay(Asking):
         assert entry is not None
         if self.started:
             self.started.pop(id(member), None)
+        if entry.status == "ok" and member.kind == "detached":
+            return None, None
         if entry.status == "ok":
             return (
                 member.taken[0] if type(member) is Wait and member.taken else self._read(member, entry)
             ), None
         if entry.status == "timed_out":
-            waited = (entry.asked.until - entry.asked.at) / 1000
+            waited = max(0, entry.asked.until - entry.asked.at) / 1000
             return None, TimeoutError(f"signal {member.name!r} did not come within {waited:g} s")
         if entry.status == "too_large":
             self.blame.note_raised(error := size_error(self.max_payload), [entry])

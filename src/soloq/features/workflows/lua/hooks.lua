@@ -53,6 +53,17 @@ function hooks.start_or_signal(new_task, msg)
   return require('workflows/signals').start_or_signal(new_task, msg)
 end
 
+-- The exit hook of a run that got a signal of `using(signal=)` before it had started.
+function hooks.pass_on_signals(task, outcome, kept_as)
+  local journal = require('workflows/journal')
+  local run = not task.run and journal.load(task.id)
+  if not run or run.starters == run.starters_read then return end
+  local passed_on = require('workflows/signals').pass_on(run, outcome, kept_as)
+  if not kept_as then return journal.forget(run) end
+  journal.add(run, cmsgpack.pack({ 'ended', journal.AT, outcome, true, passed_on }))
+  journal.save(run)
+end
+
 -- How many runs the archive has.
 function hooks.count_archived()
   return call('ZCARD', Q .. 'runs:failed')
