@@ -17,17 +17,8 @@ import uvicorn
 from fastapi import Body, FastAPI, Header
 from fastapi.responses import HTMLResponse, StreamingResponse
 
-from soloq import (
-    App,
-    CursorExpiredError,
-    TaskFailedError,
-    TaskNotFoundError,
-    TaskStateError,
-    Unique,
-    Worker,
-    current,
-    flow,
-)
+import soloq
+from soloq import App, TaskFailedError, Unique, Worker, current, flow
 
 app = App()
 SECONDS_A_TOKEN = 0.1
@@ -76,6 +67,7 @@ async def lifespan(_: FastAPI) -> AsyncIterator[None]:
 
 
 api = FastAPI(lifespan=lifespan)
+server = uvicorn.Server(uvicorn.Config(api, port=int(os.environ.get("PORT", "8000"))))
 
 
 @api.post("/users/{user_id}/messages")
@@ -86,7 +78,7 @@ async def send(user_id: int, text: Annotated[str, Body(embed=True)]) -> str:
 
 @api.post("/chats/{run_id}/stop")
 async def stop(run_id: str, name: Annotated[str, Body(embed=True, pattern="^stop ")]) -> None:
-    with suppress(TaskNotFoundError, TaskStateError):
+    with suppress(soloq.TaskNotFoundError, soloq.TaskStateError):
         await chat.handle(run_id).asignal(name)
 
 
@@ -94,17 +86,23 @@ async def stop(run_id: str, name: Annotated[str, Body(embed=True, pattern="^stop
 async def events(run_id: str, last_event_id: Annotated[str | None, Header()] = None) -> StreamingResponse:
     """A browser that reconnects sends the last cursor that it got. A real app checks who is asking."""
 
-    async def lines() -> AsyncIterator[str]:
-        try:
-            async for event in chat.handle(run_id).astream(after=last_event_id):
-                yield f"id: {event.cursor}\nevent: {event.kind}\ndata: {json.dumps(event.value)}\n\n"
-        except CursorExpiredError:
-            # An empty id makes the browser reconnect from the oldest event that is left.
-            yield "id:\nevent: reset\ndata: null\n\n"
-        except TaskNotFoundError:
-            yield "event: end\ndata: null\n\n"
+    async def lines(cursor: str | None) -> AsyncIterator[str]:
+        # An open response would keep Ctrl-C waiting, so it looks up once a second.
+        while not server.should_exit:
+            try:
+                async for event in chat.handle(run_id).astream(after=cursor, timeout=1):
+                    cursor = event.cursor
+                    yield f"id: {cursor}\nevent: {event.kind}\ndata: {json.dumps(event.value)}\n\n"
+            except soloq.ResultTimeoutError:
+                continue
+            except (soloq.CursorExpiredError, soloq.UsageError):
+                # An empty id makes the browser reconnect from the oldest event that is left.
+                yield "id:\nevent: reset\ndata: null\n\n"
+            except soloq.TaskNotFoundError:
+                yield "event: end\ndata: null\n\n"
+            return
 
-    return StreamingResponse(lines(), media_type="text/event-stream")
+    return StreamingResponse(lines(last_event_id), media_type="text/event-stream")
 
 
 @api.get("/", response_class=HTMLResponse)
@@ -145,5 +143,5 @@ if (sessionStorage.run) follow(sessionStorage.run);
 
 
 if __name__ == "__main__":
-    # An open stream never ends by itself, so Ctrl-C must not wait for it.
-    uvicorn.run(api, port=int(os.environ.get("PORT", "8000")), timeout_graceful_shutdown=1)
+    with suppress(KeyboardInterrupt):
+        server.run()

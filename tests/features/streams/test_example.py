@@ -51,6 +51,7 @@ def test_a_reply_streams_resumes_after_a_reconnect_and_can_be_interrupted(url, m
             assert next(events)[2] == {"over": "stop"}
             chat.chat.handle(run).cancel()
             assert next(events)[1:] == ("end", "cancelled")
-        with connected("1-1") as events:
-            assert next(events) == ("", "reset", None)
+        for unusable in "1-1", "junk":
+            with connected(unusable) as events:
+                assert next(events) == ("", "reset", None)
     chat.app.client.close()

@@ -148,3 +148,32 @@ def test_a_step_whose_record_was_dropped_is_still_marked_when_it_runs_again(app,
     app.inspector.delete_task("default", tries[0])
     kit.run_for(60)
     assert seen(handle.stream()) == [1, ("retry", None), 2, SUCCEEDED]
+
+
+@pytest.mark.parametrize("through_a_child", [False, True])
+@pytest.mark.parametrize("where", ["default", "other"])
+def test_a_step_that_has_lost_a_race_adds_no_more(app, kit, where, through_a_child):
+    step = app.task(name="step", queue=where, delay=5)(lambda: None)
+
+    @app.workflow(queue=where)
+    async def child() -> None:
+        await step.run()
+
+    @app.workflow
+    async def run() -> None:
+        await flow.first(reply=(child if through_a_child else step).run(), stop=flow.signal("stop"))
+        flow.emit("over")
+        await flow.signal("more")
+
+    handle, hand = run.enqueue(), Hand(app.client.store, where)
+    kit.drain()
+    kit.advance(5)
+    (attempt,) = hand.claim()
+    write(hand, attempt, 0, 1)
+    handle.signal("stop")
+    hand.store.run(streams.relay(hand.store, where, "default"))
+    kit.drain()
+    write(hand, attempt, 1, 2)
+    kit.drain()
+    assert seen(handle.stream(follow=False)) == [1, "over"]
+    hand.settle(attempt)
