@@ -8,6 +8,10 @@ function HOOKS.stream(task, outcome)
   require('streams/hooks').ended(task, outcome)
 end
 
+function HOOKS.signals(...)
+  require('workflows/hooks').pass_on_signals(...)
+end
+
 -- The task must exist, and may be running. Its hooks run again when a record that was kept is deleted.
 local function subscribe(id, name)
   if not HOOKS[name] then error('lifecycle/exit_hooks.lua has no hook ' .. name) end
