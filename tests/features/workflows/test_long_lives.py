@@ -340,3 +340,16 @@ def test_an_error_that_drops_half_built_steps_is_the_bodys_to_handle(do, ran, dr
     handle = run.enqueue()
     drain()
     assert (ran, handle.info().state) == (["refund"], "completed")
+
+
+def test_a_run_that_is_cancelled_before_it_starts_passes_on_the_signals_that_it_was_sent(do, ran, drain):
+    async def chat() -> None:
+        await do(await flow.signal("say"))
+
+    workflow = do.workflow(chat, unique=True)
+    handles = [workflow.using(signal=("say", text)).enqueue() for text in ("starts it", "joins it")]
+    handles[0].cancel()
+    drain()
+    do.app.inspector.run_task("default", handles[0].id)
+    drain()
+    assert ran == ["joins it", "starts it"]

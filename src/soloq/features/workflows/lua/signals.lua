@@ -61,6 +61,7 @@ local function start_or_signal(new_task, msg)
     local run = journal.load(holder.id, true)
     if not has_room(run, value) then return admit.conflict('journal_full', holder.id) end
     run.starters = run.starters + 1
+    if not holder.run then require('lifecycle/exit_hooks').subscribe(holder.id, 'signals') end
     call('HSET', TASK .. run.id, 'starter', cmsgpack.pack(new_task, msg))
     call('HSET', TASK .. run.id, 'starter:' .. run.starters, cmsgpack.pack(signal))
     add(run, name, crc, value, nil, run.starters)
