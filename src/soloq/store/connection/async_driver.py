@@ -47,7 +47,7 @@ _Waiting: TypeAlias = tuple[asyncio.Future[list[Any]], bytes, int, float]
 
 
 class AsyncConnection(Connection, asyncio.Protocol):
-    """Carries one pipeline at a time. Only silence ends a request."""
+    """One pipeline at a time. A request times out only if no bytes move for the whole timeout."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
@@ -174,7 +174,7 @@ class _Pool:
     def __init__(self) -> None:
         self.idle: list[AsyncConnection] = []
         self.shared = 0
-        """How many are busy with requests that can share."""
+        """How many connections are busy with requests that are not `alone`. At most MOST_SHARED."""
         self.waiting: list[_Waiting] = []
 
     def take_waiting(self) -> list[_Waiting]:
@@ -239,10 +239,10 @@ class AsyncDriver:
         try:
             return await self._request(node, pool, *pipeline)
         finally:
-            self._hand_over(node, pool)
+            self._send_waiting(node, pool)
 
-    def _hand_over(self, node: Node, pool: _Pool) -> None:
-        """A shared request has ended. Those that waited take its place, together."""
+    def _send_waiting(self, node: Node, pool: _Pool) -> None:
+        """A connection is free. Send all waiting requests on it, as one pipeline."""
         if pool.waiting and (waiting := pool.take_waiting()):
             sender = asyncio.create_task(self._send_together(node, pool, waiting), context=Context())
             self._senders.add(sender)
@@ -264,7 +264,7 @@ class AsyncDriver:
                 if not future.done():
                     future.set_result(own)
         finally:
-            self._hand_over(node, pool)
+            self._send_waiting(node, pool)
 
     async def _request(self, node: Node, pool: _Pool, packed: bytes, count: int, timeout: float) -> list[Any]:
         idle = pool.idle

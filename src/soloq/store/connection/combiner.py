@@ -62,7 +62,7 @@ class _Caller:
 
 
 _ITSELF = _Caller(None, None)
-"""Takes the item of a caller that sends it itself, or has given up, so that nobody else can."""
+"""A stand-in sender. `me.take(_ITSELF)` stops any other thread from sending my item."""
 
 
 class Combiner(Generic[K, Item, R]):
@@ -71,7 +71,8 @@ class Combiner(Generic[K, Item, R]):
     call: takes a key and items, and returns a result for each item.
     shared_error: given what a call raised, makes the exception for one of the other threads in it.
     fit: how many of these items one call may take.
-    patience: nobody starts to wait behind a call that has taken this many seconds, or stays past twice that.
+    patience: seconds. A new caller does not wait for a call older than this. One that is waiting sends its
+        own item once the call is twice as old.
     """
 
     def __init__(
@@ -100,7 +101,7 @@ class Combiner(Generic[K, Item, R]):
             except Exception as error:
                 self._on_return(me, error)
                 raise
-            # If another thread sent the item there is nothing to pass on, unless this one was made a sender.
+            # If another thread sent the item, clean up only if this one was also given a sender's place.
             if me.answer is _UNANSWERED or me in self.senders.values():
                 self._on_return(me, None)
         except BaseException as error:
@@ -111,10 +112,10 @@ class Combiner(Generic[K, Item, R]):
 
     def fail_waiting(self, key: K, error: Callable[[], BaseException]) -> None:
         """Give an error to each caller whose item has not been sent."""
-        nobody = _Caller(key, None)
-        nobody.returned = True
+        failed_sender = _Caller(key, None)
+        failed_sender.returned = True
         for other in list(self._waiting):
-            if other.key == key and other.take(nobody):
+            if other.key == key and other.take(failed_sender):
                 self._waiting.pop(other, None)
                 other.answer = error()
                 other.wake()
@@ -129,7 +130,7 @@ class Combiner(Generic[K, Item, R]):
                 if me.take(_ITSELF):
                     self._waiting.pop(me, None)
                     return self._send(me)
-                self._pass_on(me)
+                self._release_place(me)
             wakeup.wait(self._patience)
             if me.taken_by and me.taken_by[0].returned and me.answer is _UNANSWERED:
                 raise self._shared_error(None)
@@ -173,12 +174,12 @@ class Combiner(Generic[K, Item, R]):
             other.wake()
         me.returned = True
         me.batch = ()
-        self._pass_on(me)
+        self._release_place(me)
 
-    def _pass_on(self, me: _Caller) -> None:
+    def _release_place(self, me: _Caller) -> None:
         for place in self._width:
             if self.senders.get((me.key, place)) is me:
-                # Straight to one that waits, so that those just answered line up behind it.
+                # Give the place to a waiting caller, so that those just answered join its next batch.
                 while self._waiting and (other := self._next_waiting(me.key)):
                     self.senders[me.key, place] = other
                     other.wake()

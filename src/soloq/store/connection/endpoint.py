@@ -29,7 +29,7 @@ _INSIDE_SCRIPT = re.compile(r"Error running script [^:]*: (?:@user_script: ?\d+:
 _NOT_PRIMARY = frozenset(("READONLY", "UNBLOCKED", "MASTERDOWN"))
 _ADDRESS_MISMATCH, _NAME_MISMATCH = 64, 62  # OpenSSL's codes
 _FIRST_BACKOFF = 0.005
-_HIDDEN_BYTES, _HIDDEN_BYTES_PER_SECOND = 8e6, 1e6
+_PROXY_BUFFER, _PROXY_BYTES_PER_SECOND = 8e6, 1e6
 
 
 class Endpoint:
@@ -77,8 +77,8 @@ class Endpoint:
         """What to raise for `error`."""
         node, text = self.node, str(error)
         code = text.partition(" ")[0]
-        passing = (code in TRANSIENT_ERRORS and code != "NOAUTH") or "max number of clients" in text
-        if isinstance(error, ResponseError) and not passing:
+        is_temporary = (code in TRANSIENT_ERRORS and code != "NOAUTH") or "max number of clients" in text
+        if isinstance(error, ResponseError) and not is_temporary:
             if code == "DENIED":
                 return StoreError(f"Redis at {node} refuses connections from this host ({text})")
             remedy = (
@@ -179,10 +179,10 @@ def pack(commands: Sequence[Command]) -> bytes:
 
 
 def silence_allowed(timeout: float, packed: bytes) -> float:
-    """A tunnel or a sidecar takes in megabytes at once and passes them on unseen, so allow time for that."""
+    """The timeout for this request. A proxy may buffer megabytes, and we cannot see it forward them."""
     if len(packed) <= CHUNK:
         return timeout
-    return timeout + min(len(packed), _HIDDEN_BYTES) / _HIDDEN_BYTES_PER_SECOND
+    return timeout + min(len(packed), _PROXY_BUFFER) / _PROXY_BYTES_PER_SECOND
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -31,7 +31,7 @@ _SCRIPT_CALLS = b"EVAL", b"EVALSHA"
 _FIRST_PAUSE = 0.01
 _LONGEST_PAUSE = 1.0
 _LAST_TRY = 0.5
-# Short, since a replica that does not confirm may have become the primary. It grows with the pauses.
+# The first timeout of WAIT. It is short, since a replica that does not confirm may now be the primary.
 _FIRST_WAIT = 0.2
 
 
@@ -42,6 +42,8 @@ def _as_resend(call: Command) -> Command:
 
 
 class Link:
+    """Sends requests to a store, with redirects, resends and waits for replicas."""
+
     def __init__(self, topology: Topology, *, name: str, timeout: float, min_replicas: int) -> None:
         self.topology = topology
         self.name = name
@@ -154,7 +156,7 @@ class Link:
             if not patient:
                 break
             if waiting:
-                # One waits for the cluster to settle, and the others then go by what it learnt.
+                # Retry one command until it succeeds. That refreshes the slot map for the others.
                 key, command = requests[n := waiting.pop()]
                 (replies[n],) = yield from self.request(key, [command])
         return replies
@@ -163,19 +165,19 @@ class Link:
         self, requests: Sequence[tuple[str, Command]], positions: list[int], replies: list[Any]
     ) -> Operation[None]:
         deadline = monotonic() + self.timeout
-        shares: dict[Node, list[int]] = {}
+        by_node: dict[Node, list[int]] = {}
         for n in positions:
             replies[n] = _NO_ANSWER
         with suppress(ConnectionLost):
             for n in positions:
-                shares.setdefault((yield from self.topology.locate(requests[n][0], deadline)), []).append(n)
-        for node, share in shares.items():
+                by_node.setdefault((yield from self.topology.locate(requests[n][0], deadline)), []).append(n)
+        for node, indexes in by_node.items():
             try:
-                answers = yield from ask(node, [requests[n][1] for n in share], deadline)
+                answers = yield from ask(node, [requests[n][1] for n in indexes], deadline)
             except ConnectionLost:
                 self.topology.doubt(node, None)
                 continue
-            for n, answer in zip(share, answers, strict=True):
+            for n, answer in zip(indexes, answers, strict=True):
                 replies[n] = answer
                 if is_transient(answer):
                     self.topology.doubt(node, answer)

@@ -113,7 +113,7 @@ def new_connection(library: Any, node: Node, timeout: float | None, certified_as
 
 @cache
 def _tcp_options() -> dict[int, int]:
-    """Without this one the kernel takes megabytes at once, and sending them slowly looks like silence."""
+    """Keep the kernel's unsent data small. Otherwise a slow upload would look like a silent server."""
     # A Python that was built against old headers, as conda's is, lacks the name.
     option = getattr(socket, "TCP_NOTSENT_LOWAT", 25 if sys.platform == "linux" else -1)
     with socket.socket() as probe:

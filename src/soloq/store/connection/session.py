@@ -45,7 +45,7 @@ class Sender:
         self.id = secrets.token_hex(8)
         self.number = 0
         self.receipt_ms = 0
-        """Never shortened, since its one receipt must also outlast late copies of its earlier calls."""
+        """How long Redis keeps its receipt. It only grows, since an earlier call's copy may still arrive."""
 
 
 class Clock:
@@ -74,7 +74,7 @@ class Session:
         """How far Redis's clock is ahead of this machine's, as far as an expired request has shown."""
         self.memory = MemoryGauge(self.link, allow_eviction=target.allow_eviction)
         self.listings: dict[str, Sequence[Command]] = {}
-        """By its base, the command that lists a queue which this process has already listed once."""
+        """For each queue that this process has registered, by key prefix: the commands that do so again."""
         self.idle_senders: list[Sender] = []
         self.endpoints = Endpoints(longest_backoff=min(1.0, timeout / 10))
         self.subscriber = Subscriber(self.link, self.endpoints)

@@ -42,7 +42,7 @@ _Packed: TypeAlias = tuple[bytes, int, float]
 
 
 class SyncConnection(Connection):
-    """Its timeout applies to each piece that it sends or receives, so only silence ends a request."""
+    """Its timeout applies to each piece that it sends or receives, so a slow transfer does not time out."""
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         super().__init__(endpoint)
@@ -91,7 +91,7 @@ class SyncConnection(Connection):
         self.socket.settimeout(self._timeout)
 
     def close_after(self, error: BaseException) -> BaseException:
-        """Returns `error`. Raises a TimeoutError that came early: that is the caller's own, from an alarm."""
+        """Close, and return `error`. If the caller's own alarm raised a TimeoutError, re-raise that."""
         self.close()
         *_, cause = causes(error)
         if str(cause) == "Timeout reading from socket" and cause.__context__:

@@ -119,7 +119,7 @@ local function take(worker, wanted, claims, details)
         require('lifecycle/lease_length').write(id, its_owner, name, length)
       end
       add_claim(claims, id, fields)
-      -- A workflow's worker always sends an outcome.
+      -- 'journal' only marks a task that has one. Its worker always sends an outcome.
       if full_exit and full_exit ~= 'journal' then
         claims.is_read_at_exit = claims.is_read_at_exit or {}
         claims.is_read_at_exit[id] = true
