@@ -44,7 +44,7 @@ local function add_to_turns(id, order, place, ...)
   call('HSET', TASK .. id, 'state', 'scheduled', 'pending_since', now_ns, ...)
 end
 
--- For a workflow that has started, and its steps. Unlike those of add_first(), these keep their order.
+-- Puts a task at the front. Unlike those of add_first(), the tasks of one call keep their order.
 local function add_ahead(id, order, ...)
   if order then return add_to_turns(id, order, 'ahead', ...) end
   if fronts then
