@@ -31,6 +31,7 @@ local keep_receipt = wanted > 0 and 3600 * 1000
 
 ignore_maxmemory()
 return receipt.once(function()
+  pending_head.begin_exchange()
   local lost, archived, settled, wants_result = settle.attempts(
     worker, tokens, details.outcomes or NONE, details.names or NONE, details.locks or NONE, not details.drops_values
   )
@@ -38,6 +39,7 @@ return receipt.once(function()
   wanted = wanted - (#tokens - settled)
   local claims, paused = claim.new(wanted, lease_length, waits), call('EXISTS', Q .. 'paused')
   if wanted > 0 and paused == 0 then claim.take(worker, wanted, claims, details) end
+  pending_head.end_exchange()
   local kept = { claims.token, claims.ids, settled, lost, archived, claims.fence or now_us, claims.exclusive_token }
   return reply(claims, settled, lost, archived, paused, wants_result), kept
 end, function(kept)

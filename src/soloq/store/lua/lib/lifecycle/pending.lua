@@ -9,14 +9,14 @@ local arrivals, fronts, goes_ahead, now_ns, turns
 local function flush_fronts()
   local reversed = {}
   for index = #fronts, 1, -1 do reversed[#reversed + 1] = fronts[index] end
-  if call('RPUSH', KEY, unpack(reversed)) == #reversed then publish('ready', '') end
+  if call('RPUSH', KEY, unpack(reversed)) == #reversed then require('lifecycle/pending_head').announce() end
   fronts = nil
 end
 
 local function flush()
   if fronts then flush_fronts() end
   if not arrivals then return end
-  if call('LPUSH', KEY, unpack(arrivals)) == #arrivals then publish('ready', '') end
+  if call('LPUSH', KEY, unpack(arrivals)) == #arrivals then require('lifecycle/pending_head').announce() end
   arrivals = nil
 end
 
@@ -78,7 +78,7 @@ local function add_first(id)
   flush()
   local since = string.format('%d000', now_us)
   call('HSET', TASK .. id, 'state', 'pending', 'pending_since', since, 'returned', since)
-  if call('RPUSH', KEY, id) == 1 then publish('ready', '') end
+  if call('RPUSH', KEY, id) == 1 then require('lifecycle/pending_head').announce() end
 end
 
 local function flush_all()

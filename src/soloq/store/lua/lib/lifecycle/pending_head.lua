@@ -24,4 +24,24 @@ local function is_empty()
   return call('EXISTS', KEY, Q .. 'turns') == 0
 end
 
-return { pop = pop, unpop = unpop, is_empty = is_empty }
+local is_claiming, has_news
+
+-- Tells idle workers that the list is no longer empty.
+local function announce()
+  if is_claiming then has_news = true else publish('ready', '') end
+end
+
+-- Settling a task may release the next, as in a serial line. If the same call claims that one, nobody is woken.
+local function begin_exchange()
+  is_claiming = true
+end
+
+local function end_exchange()
+  is_claiming = false
+  if has_news and not is_empty() then announce() end
+end
+
+return {
+  pop = pop, unpop = unpop, is_empty = is_empty,
+  announce = announce, begin_exchange = begin_exchange, end_exchange = end_exchange,
+}
