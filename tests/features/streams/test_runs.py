@@ -130,6 +130,23 @@ def test_a_body_emits_once_through_replays_crashes_restarts_and_a_cancel(app, ki
     assert seen(handle.stream()) == [0, 1, 2, 3, 4, "stopping", ("end", "cancelled")]
 
 
+@pytest.mark.parametrize("retention", [0, 60])
+def test_a_run_with_a_long_journal_keeps_its_events_when_it_ends(app, kit, retention):
+    @app.task
+    def say(number: int) -> str:
+        current().emit(number)
+        return "x" * 10_000
+
+    @app.workflow(retention=retention)
+    async def run() -> None:
+        for number in range(5):
+            await say.run(number)
+
+    handle = run.enqueue()
+    kit.drain()
+    assert seen(handle.stream()) == [*range(5), SUCCEEDED]
+
+
 def test_a_step_whose_record_was_dropped_is_still_marked_when_it_runs_again(app, kit):
     tries = []
 

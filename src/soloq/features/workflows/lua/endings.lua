@@ -126,7 +126,6 @@ local function ended(task, outcome, state)
     call('ZADD', runs.LISTS[state == 'archived' and 2 or 3], int_string(now), id)
   else
     journal.forget(run)
-    if run.chunks > 0 then call('UNLINK', TASK .. id) end
   end
 end
 

@@ -84,7 +84,8 @@ function leave(task, outcome, details)
     keep_record(task, state, retention, outcome)
   else
     if task.tags then require('tags/index').remove(task.id, task.tags) end
-    call('DEL', TASK .. task.id)
+    -- A long run's hash has many fields.
+    call('UNLINK', TASK .. task.id)
   end
   if task.awaited then publish('finished', task.id) end
 end
