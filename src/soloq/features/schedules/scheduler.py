@@ -181,7 +181,7 @@ class Scheduler:
             for batch in _batches(t for t in tracked if t.is_active and (refresh or t.due <= started)):
                 try:
                     if refresh or not all(each.due for each in batch):
-                        await self._ticker.read(batch)
+                        await self._ticker.read(batch, self._now())
                     now = self._now()
                     count += await self._ticker.take([each for each in batch if each.due <= now], now)
                     await self._store.arun(self._listing.publish(batch, self._now()))
