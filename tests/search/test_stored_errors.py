@@ -55,3 +55,19 @@ def test_a_steps_traceback_is_in_its_runs_traceback_and_not_in_its_error(app):
     info = handle.info()
     assert info.last_error.endswith("failed: ValueError: declined") and "\n" not in info.last_error
     assert "in charge" in info.traceback
+
+
+def test_an_aggregators_error_shows_no_secret_of_its_member(app, client, advance):
+    @app.aggregator(grace_period=1)
+    def join(group, members):
+        if any(b"hunter" in member.payload for member in members):
+            raise ValueError(f"401 for {SECRET.get_secret_value()}")
+        return Task("batch")
+
+    app.handler("batch")(lambda task: None)
+    handle = client.enqueue(Task.json("call", {"key": SECRET}), group="calls", max_retry=0)
+    client.enqueue(Task("call"), group="calls")
+    for _ in range(2):
+        advance(1)
+        burst(app)
+    assert handle.info().last_error == f"ValueError: 401 for {STARS}"

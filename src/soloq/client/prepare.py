@@ -113,16 +113,18 @@ def raise_if_refused(task: Task, conflict: EnqueueConflict) -> None:
             "raise max_payload=."
         )
     if conflict.outcome not in (Outcome.REPLACED, Outcome.SIGNALLED) and task.options.if_duplicate == "raise":
-        raise conflict_error(task.type, task.options.queue, conflict)
+        raise conflict_error(task, task.options.queue, conflict)
 
 
-def conflict_error(type: str, queue: str, conflict: EnqueueConflict) -> ConflictError:
+def conflict_error(task: Task, queue: str, conflict: EnqueueConflict) -> ConflictError:
     id, state = conflict.id, conflict.state
-    finished = state in ("archived", "completed")
     if conflict.outcome is Outcome.ID_CONFLICT:
-        remedy = (
-            "pass reuse_id=True to replace it, or delete it" if finished else "pass if_duplicate='return'"
-        )
+        if state not in ("archived", "completed"):
+            remedy = "pass if_duplicate='return'"
+        elif task.options.reuse_id:
+            remedy = "run that one again first, since it is a workflow's run that still owes an undo"
+        else:
+            remedy = "pass reuse_id=True to replace it, or delete it"
         return TaskIDConflictError(
             f"id {id!r} in queue {queue!r} is held by a task that is {state}: use another id, or {remedy}",
             id,
@@ -132,7 +134,7 @@ def conflict_error(type: str, queue: str, conflict: EnqueueConflict) -> Conflict
     holder = f"which is {state}" if state else "which has ended"
     frees = "" if conflict.frees_in is None else f", for up to {conflict.frees_in:g} s more"
     return DuplicateTaskError(
-        f"duplicate {type!r} task: its key in queue {queue!r} is held by task {id!r}, {holder}{frees}. "
+        f"duplicate {task.type!r} task: its key in queue {queue!r} is held by task {id!r}, {holder}{frees}. "
         "Pass if_duplicate='return' to get that task's handle instead.",
         id,
         queue,

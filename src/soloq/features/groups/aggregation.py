@@ -91,7 +91,7 @@ class BatchAggregation:
             if done or conflict:
                 batch.handles.append(handle_for(self._store, aggregate.task, aggregate.prepared, conflict))
         if conflict is not None:
-            raise conflict_error(aggregate.task.type, group.queue, conflict)
+            raise conflict_error(aggregate.task, group.queue, conflict)
         if done:
             self._order = order[len(aggregate.members) :]
         return done
@@ -206,7 +206,8 @@ class BatchAggregation:
             delay = (
                 milliseconds(asynq_back_off(member.retried)) if member.retried < member.max_retry else None
             )
-            errors[MemberFailure(member.id, summary_of(error), delay, at_fault=True)] = error
+            said = summary_of(error, member.task.payload)
+            errors[MemberFailure(member.id, said, delay, at_fault=True)] = error
             if delay is not None:
                 log.warning("task %r failed in its aggregator and will be retried", member.id, exc_info=error)
         await self._remove_members(errors)
@@ -215,16 +216,14 @@ class BatchAggregation:
         """Postpone members in order, without using a retry, since the aggregator itself may be broken."""
         await self._remove_members(
             {
-                MemberFailure(member.id, summary_of(error), _POSTPONED_MS + place): error
+                MemberFailure(member.id, summary_of(error, member.task.payload), _POSTPONED_MS + place): error
                 for place, (member, error) in enumerate(failures)
             }
         )
 
     async def _remove_members(self, errors: dict[MemberFailure, Exception]) -> None:
-        group, by_id = self._group, {failure.id: error for failure, error in errors.items()}
+        group, by_id = self._group, {failure.id: failure for failure in errors}
         for id, message in await self._store.arun(group.fail_members(list(errors))):
-            error = by_id[id]
-            log.error(
-                "task %r of group %r is archived: %s", id, group.name, summary_of(error), exc_info=error
-            )
+            error = errors[by_id[id]]
+            log.error("task %r of group %r is archived: %s", id, group.name, by_id[id].error, exc_info=error)
             self._on_archived(group.queue, id, message, error)

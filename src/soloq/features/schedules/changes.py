@@ -247,7 +247,7 @@ def _enqueue(
     for task, each, row in zip(tasks, prepared, rows, strict=False):
         conflict = read_conflict(*row) if row else None
         if conflict and is_backfill:
-            error = conflict_error(task.type, queue, conflict)
+            error = conflict_error(task, queue, conflict)
             error.args = (f"task {conflict.id!r} holds the key of {name!r}: backfill once it has ended",)
             raise error
         if conflict:

@@ -71,9 +71,8 @@ class Ticker:
         """Redis's time, in milliseconds."""
         return int((self._clock_offset + monotonic()) * 1000)
 
-    async def read(self, batch: Iterable[TrackedSchedule]) -> None:
+    async def read(self, batch: Iterable[TrackedSchedule], now: int) -> None:
         """Bring the schedules up to date with their stored state."""
-        now = self.now()
         await self._send([_Tick(each, each.request(now, only_reads=True)) for each in batch])
 
     async def take(self, batch: Iterable[TrackedSchedule], now: int) -> int:
@@ -141,7 +140,7 @@ class Ticker:
                 if tick.hooks:
                     tick.hooks.batch.handles.append(self._handle(tick))
                 if (conflict := tick.reply.conflict) and conflict.outcome is not Outcome.REPLACED:
-                    tick.error = conflict_error(tick.task.type, tick.tracked.queue, conflict)
+                    tick.error = conflict_error(tick.task, tick.tracked.queue, conflict)
             return accepted
         except BaseException as error:
             failure = error
