@@ -98,7 +98,8 @@ def test_a_task_is_rescheduled_and_edited(soloq, client, inspector):
 def test_bulk_commands_count_and_only_deleting_needs_consent(soloq, client, inspector):
     fill(client, 6, "ab")
     assert (
-        soloq("task archiveall -q default -s pending -t a").stdout == "Archived 3 tasks in queue “default”.\n"
+        soloq("task archiveall -q default -s pending -t a").stdout
+        == "Archived 3 tasks of type “a” in queue “default”.\n"
     )
     assert soloq.json("task cancelall -s pending") == {
         "done": 3,

@@ -14,7 +14,8 @@ def test_tasks_are_searched_counted_and_acted_on(soloq, client):
     )
     soloq("task deleteall -s pending --yes --text", " ", exits=2)
     assert (
-        soloq("task deleteall -s pending --text ann --yes").stdout == "Deleted 4 tasks in queue “default”.\n"
+        soloq("task deleteall -s pending --text ann --yes").stdout
+        == "Deleted 4 tasks containing “ann” in queue “default”.\n"
     )
 
 

@@ -37,15 +37,18 @@ def interrupted_at(step, call, unit="line"):
             raise Interrupt
         return trace
 
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except Interrupt:
-        pass
-    finally:
-        sys.settrace(before)
-    return bool(struck)
+    # An interrupt as an `except` block ends leaves its error being handled. A generator keeps that to itself.
+    def run():
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            with suppress(Interrupt):
+                call()
+        finally:
+            sys.settrace(before)
+        yield bool(struck)
+
+    return next(run())
 
 
 def in_time(call):

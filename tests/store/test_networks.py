@@ -32,7 +32,7 @@ def test_a_transfer_that_keeps_moving_may_outlast_the_time_limit(redis, server, 
 
             return run(main())
 
-    monkeypatch.setattr("soloq.store.connection.endpoint._HIDDEN_BYTES", 0)
+    monkeypatch.setattr("soloq.store.connection.endpoint._PROXY_BUFFER", 0)
     task = Task("t", bytes(6_000_000))
     with Client(server.url) as near:
         near.enqueue(Task("t")).info()

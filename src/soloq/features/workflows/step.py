@@ -108,6 +108,7 @@ class Step(Awaited[R], gc=False):
 
     @property
     def task(self) -> Task:
+        """The task that the step enqueues."""
         source = self.source
         return (
             source
