@@ -136,6 +136,19 @@ tests:
         eval_time: 80m
         exp_samples:
           - {labels: 'ALERTS{alertstate="firing", alertname="SoloqWorkflowRunsHeld", queue="bad", state="held", severity="warning"}', value: 1}
+  - name: SoloqWorkflowUndoFailed
+    interval: 1m
+    input_series:
+      - {series: 'soloq_workflow_runs{queue="bad",state="undo_failed"}', values: 1+0x90}
+      - {series: 'soloq_workflow_runs{queue="fine",state="undo_failed"}', values: 0+0x90}
+      - {series: 'soloq_workflow_runs{queue="fine",state="failed"}', values: 50+0x90}
+    alert_rule_test:
+      - {alertname: SoloqWorkflowUndoFailed, eval_time: 0m}
+    promql_expr_test:
+      - expr: ALERTS{alertname="SoloqWorkflowUndoFailed", alertstate="firing"}
+        eval_time: 80m
+        exp_samples:
+          - {labels: 'ALERTS{alertstate="firing", alertname="SoloqWorkflowUndoFailed", queue="bad", state="undo_failed", severity="critical"}', value: 1}
   - name: SoloqWorkflowWaitsTooLong
     interval: 1m
     input_series:

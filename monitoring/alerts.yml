@@ -81,6 +81,14 @@ groups:
           summary: "Workflow runs in queue {{ $labels.queue }} are held, because their code has changed."
           description: "`soloq workflow list --state held` names the step. Put the old code back, or guard the edit with flow.changed."
 
+      - alert: SoloqWorkflowUndoFailed
+        expr: soloq_workflow_runs{state="undo_failed"} > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Workflow runs in queue {{ $labels.queue }} ended without finishing their undos."
+          description: "`soloq workflow list --state undo_failed` names the error. Fix it, and `soloq workflow retry` finishes the undoing."
+
       - alert: SoloqWorkflowWaitsTooLong
         expr: soloq_tasks_waiting_oldest_seconds{reason="workflow"} > 86400
         for: 10m

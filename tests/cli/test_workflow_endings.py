@@ -11,6 +11,8 @@ from soloq import App, flow
 from soloq.cli import main
 from tests.support.sample_orders import Orders
 
+NO_RUNS = dict.fromkeys(["live", "held", "failed", "undo_failed", "completed"], 0)
+
 
 @pytest.fixture
 def orders(app):
@@ -39,16 +41,18 @@ def test_an_undone_run_shows_its_undos_and_keeps_them_once_it_is_run_again(soloq
 
 
 @pytest.mark.parametrize("command", ["retry", "resume"])
-def test_a_failed_undo_is_named_and_running_again_only_finishes_it(soloq, orders, command):
+def test_a_failed_undo_is_named_and_running_again_only_finishes_it(app, soloq, orders, command):
     orders.broken |= {"ship", "refund"}
     orders.start("undoing")
     assert "undo failed" in soloq("workflow list -s failed").stdout
+    assert [run["id"] for run in soloq.json("workflow list -s undo_failed")] == ["order"]
     assert "Undos still to run: refund." in soloq("workflow inspect order").stdout
     assert "cannot be rewound" in soloq("workflow rewind order 0", exits=4).stderr
 
     orders.broken.clear()
     assert "to finish its undoing" in soloq(f"workflow {command} order").stdout
     orders.drain()
+    assert app.inspector.run_counts()["default"] == NO_RUNS | {"failed": 1}
     # A script that repeats the command must not charge again.
     assert "charge (undone)" in soloq(f"workflow {command} order", exits=2).stderr
     orders.drain()
@@ -131,7 +135,7 @@ def test_a_held_run_is_listed_and_a_cancel_undoes_it(app, soloq, orders):
     orders.hold()
     assert re.search("order .* is held.* RunHeldError", soloq("workflow list -s held").stdout)
     assert "flow.changed" in soloq("workflow inspect order").stdout
-    assert app.inspector.run_counts()["default"] == {"live": 1, "held": 1, "failed": 0, "completed": 0}
+    assert app.inspector.run_counts()["default"] == NO_RUNS | {"live": 1, "held": 1}
 
     soloq("workflow cancel order")
     orders.drain()
@@ -139,7 +143,7 @@ def test_a_held_run_is_listed_and_a_cancel_undoes_it(app, soloq, orders):
     assert "was cancelled, and is held" in soloq("workflow list -s held").stdout
     assert "Its stored undos have all run." in soloq("workflow inspect order").stdout
     soloq("workflow cancel order --force")
-    assert app.inspector.run_counts()["default"] == {"live": 0, "held": 0, "failed": 1, "completed": 0}
+    assert app.inspector.run_counts()["default"] == NO_RUNS | {"failed": 1}
 
 
 def test_a_held_run_leaves_the_list_once_the_code_matches(app, orders, advance):
@@ -147,7 +151,7 @@ def test_a_held_run_leaves_the_list_once_the_code_matches(app, orders, advance):
     orders.skips_charge = False
     advance(600)
     orders.drain()
-    assert app.inspector.run_counts()["default"] == {"live": 0, "held": 0, "failed": 0, "completed": 1}
+    assert app.inspector.run_counts()["default"] == NO_RUNS | {"completed": 1}
 
 
 def test_races_restarts_and_odd_signals_are_on_the_timeline(app, soloq, orders):

@@ -11,7 +11,7 @@ def test_runs_are_listed_and_shown_in_their_own_states(app):
     async def scene(terminal):
         await terminal.shows("1 queue")
         await terminal.press("w")
-        await terminal.shows("Live 1  Held 1  Failed or cancelled 1  Completed 0")
+        await terminal.shows("Live 1  Held 1  Failed or cancelled 1  Undo failed 1  Completed 0")
         await terminal.shows("is held")
         await terminal.press("enter")
         await terminal.shows("waiting  held")
@@ -20,7 +20,7 @@ def test_runs_are_listed_and_shown_in_their_own_states(app):
         await terminal.shows("Page 1 of 1")
         await terminal.press("enter")
         await terminal.shows("undoing  undo failed")
-        await terminal.press("escape", "right")
+        await terminal.press("escape", "right", "right")
         await terminal.shows("No completed runs.")
 
     watch(app.inspector, scene)

@@ -7,7 +7,8 @@ from collections import Counter
 import msgspec
 
 KEYS = re.compile(
-    r"watches|untold|run_jobs|runs:(live|failed|completed|held)|(watchers|outbox|untold):.*", re.DOTALL
+    r"watches|untold|run_jobs|runs:(live|failed|completed|held|undo_failed)|(watchers|outbox|untold):.*",
+    re.DOTALL,
 )
 PINS = range(6_000_000_000, 6_000_000_000 + 100 * 365 * 86400 + 1)
 FINISHED = {b"archived": "failed", b"completed": "completed"}
@@ -95,6 +96,8 @@ def problems(redis, key, names, ids):
     yield from (f"{id}: listed as a run, and is none" for id, _ in listed if id not in runs)
     held = (id.decode() for id in redis.zrange(key("runs:held"), 0, -1))
     yield from (f"{id}: listed as held, and is not live" for id in held if (id, "live") not in listed)
+    owing = (id.decode() for id in redis.zrange(key("runs:undo_failed"), 0, -1))
+    yield from (f"{id}: owes an undo, and has not failed" for id in owing if (id, "failed") not in listed)
     if "run_jobs" not in names:
         yield from (f"{id}: has watches, and is no run" for id, _ in watches)
 

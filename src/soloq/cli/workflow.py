@@ -70,7 +70,7 @@ def list_runs(
     found = _read(lambda **window: inspector.runs(queue, state, **where, **window), page, size)
     if as_json:
         return output.print_json(found)
-    detail = "error" if state in ("failed", "held") else "payload"
+    detail = "error" if state in ("failed", "held", "undo_failed") else "payload"
     table = [
         [
             *(run.id, run.queue, run.type, runs.progress(run), standing),

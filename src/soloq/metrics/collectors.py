@@ -149,7 +149,8 @@ def _queue_metrics(overview: Overview, counts: Sequence[DedupCount], *, is_up: b
 
 def _runs(counts: dict[str, dict[str, int]]) -> Metric:
     runs = ((queue, *count) for queue, by_state in counts.items() for count in by_state.items())
-    return gauge("soloq_workflow_runs", "Stored runs. A held one is also live.", ["queue", "state"], runs)
+    meaning = "Stored runs. A held one is also live, and one whose undo failed is also failed."
+    return gauge("soloq_workflow_runs", meaning, ["queue", "state"], runs)
 
 
 def _schedule_metrics(entries: Sequence[ScheduleEntry]) -> Iterator[Metric]:

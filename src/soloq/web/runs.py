@@ -97,7 +97,7 @@ def overview(request: DashboardRequest) -> Response:
     by_queue = request.inspector.run_counts()
     queues = tuple(name for name in by_queue if query.get("queue") in (None, name))
     totals = {name: sum(by_queue[queue][name] for queue in queues) for name in run_lists.LISTS}
-    totals["all"] = sum(totals.values()) - totals["held"]
+    totals["all"] = sum(totals[name] for name in run_lists.DISJOINT)
     search, age, typed = None, 0.0, (query.get("since"), query.get("until"))
     if is_search:
         search, age = request.site.searches.advance(_search, queues, which, where, *typed)

@@ -525,9 +525,11 @@ def test_only_force_removes_a_run_whose_undo_failed(app, do, drain, wait):
     wait(200)
     with pytest.raises(TaskStateError, match="undoing is not finished"):
         app.inspector.delete_task("default", handle.id)
-    with pytest.raises(TaskIDConflictError):
+    with pytest.raises(TaskIDConflictError, match="still owes an undo"):
         order.enqueue()
+    assert [run.id for run in app.inspector.runs(which="undo_failed")] == ["order"]
     app.inspector.delete_task("default", handle.id, force=True)
+    assert app.inspector.run_counts() == {}
 
 
 @pytest.mark.parametrize("finished_by", ["parent", "child"])

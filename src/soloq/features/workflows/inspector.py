@@ -41,7 +41,8 @@ class RunMethods(Scoped):
         Args:
             queue: The queue of the workflow, whichever queues its steps use. By default, all queues.
             which: "live" for those that have not ended, "held" for the live ones whose code no longer
-                matches, "failed" for the failed and cancelled ones, "completed", or "all".
+                matches, "failed" for the failed and cancelled ones, "undo_failed" for those of them that
+                still owe an undo, "completed", or "all".
             workflow: Only runs of this type, or of those with a prefix, as in "billing.*".
             tag: Only runs with this tag.
             text: Only runs with this text in their arguments or their error, in any letter case.
@@ -65,7 +66,7 @@ class RunMethods(Scoped):
 
     @operation
     def run_counts(self, queues: Iterable[str] | None = None) -> Operation[dict[str, dict[str, int]]]:
-        """For each queue that has runs, how many are "live", "held", "failed" and "completed"."""
+        """For each queue that has runs, how many are in each list of `runs` but "all"."""
         chosen = (yield from self._chosen(None)) if queues is None else checks.names("a queue's name", queues)
         return (yield from run_lists.counts(self.store, chosen))
 

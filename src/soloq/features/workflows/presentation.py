@@ -21,6 +21,7 @@ LISTS = {
     "live": "Live",
     "held": "Held",
     "failed": "Failed or cancelled",
+    "undo_failed": "Undo failed",
     "completed": "Completed",
     "all": "All",
 }

@@ -22,10 +22,10 @@ from soloq.store.operations.reading import text
 from soloq.store.script import Script
 from soloq.store.store import Store
 
-RunList: TypeAlias = Literal["live", "held", "failed", "completed", "all"]
-LISTS = "live", "held", "failed", "completed"
-"""A held run is also live."""
-_DISJOINT = "live", "failed", "completed"
+RunList: TypeAlias = Literal["live", "held", "failed", "undo_failed", "completed", "all"]
+LISTS = "live", "held", "failed", "undo_failed", "completed"
+DISJOINT = "live", "failed", "completed"
+"""Each run is in one of these. A held run is also live, and one whose undo failed is also failed."""
 _SEARCH = Script("workflows/search_runs", writes=False)
 _STEP_ID = re.compile("([0-9a-f]{16})-([0-9]{1,9})")
 _RUNS_SEARCHED = 2000
@@ -56,7 +56,7 @@ class Listed(NamedTuple):
 
 
 def _sources(queues: Iterable[str], which: str) -> list[tuple[str, str]]:
-    return list(product(queues, _DISJOINT if which == "all" else [which]))
+    return list(product(queues, DISJOINT if which == "all" else [which]))
 
 
 def _sizes(store: Store, sources: Sequence[tuple[str, str]], period: Period) -> Operation[list[int]]:

@@ -116,7 +116,11 @@ local function ended(task, outcome, state)
   if not run then return end
   stop_open_steps(run, state and 'stop' or 'release')
   for index = 1, run.live == 1 and 1 or #runs.LISTS do call('ZREM', runs.LISTS[index], id) end
-  if outcome ~= 'succeeded' then call('ZREM', runs.HELD, id) end
+  if outcome ~= 'succeeded' then
+    call('ZREM', runs.HELD, id)
+    call('ZREM', runs.UNDO_FAILED, id)
+    if state and run.phase == constants.UNDOING then call('ZADD', runs.UNDO_FAILED, int_string(now), id) end
+  end
   local passed_on = run.starters > run.starters_read and require('workflows/signals').pass_on(run, outcome, state)
   if state then
     call('HDEL', TASK .. id, 'cut_short')

@@ -7,13 +7,15 @@ local watches = require('workflows/watches')
 
 local STEP_QUEUES_KEPT = 7 * 86400
 local LISTS = { Q .. 'runs:live', Q .. 'runs:failed', Q .. 'runs:completed' }
-local HELD = Q .. 'runs:held'
+-- Some of the live runs, and some of the failed ones.
+local HELD, UNDO_FAILED = Q .. 'runs:held', Q .. 'runs:undo_failed'
 local NONE = {}
 
 local function start(run, token)
   if run.token ~= journal.NOT_STARTED then
     call('ZREM', LISTS[2], run.id)
     call('ZREM', LISTS[3], run.id)
+    call('ZREM', UNDO_FAILED, run.id)
     call('HDEL', TASK .. run.id, 'needs_choice')
   end
   run.token, run.live = token, 1
@@ -166,6 +168,7 @@ end
 return {
   LISTS = LISTS,
   HELD = HELD,
+  UNDO_FAILED = UNDO_FAILED,
   start = start,
   clear_error = clear_error,
   apply = apply,

@@ -50,7 +50,8 @@ end
 
 -- Other tools delete and move runs with no look at the lists of runs.
 local function tidy_lists()
-  local state, lists = Q .. 'collecting', require('workflows/run').LISTS
+  local state, runs = Q .. 'collecting', require('workflows/run')
+  local lists = runs.LISTS
   if not request.at_once and now < (tonumber(call('HGET', state, 'tidy')) or 0) then return end
   for index, list in ipairs(lists) do
     local page = call('ZSCAN', list, call('HGET', state, index) or '0', 'COUNT', 50)
@@ -59,8 +60,7 @@ local function tidy_lists()
       local its_state, token = unpack(call('HMGET', TASK .. id, 'state', 'run'))
       local belongs = token and (its_state == 'archived' and 2 or its_state == 'completed' and 3 or 1)
       if belongs ~= index then
-        call('ZREM', require('workflows/run').HELD, id)
-        call('ZREM', list, id)
+        for _, each in ipairs({ list, runs.HELD, runs.UNDO_FAILED }) do call('ZREM', each, id) end
         if belongs then call('ZADD', lists[belongs], int_string(now), id) end
       end
     end
