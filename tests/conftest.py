@@ -34,8 +34,9 @@ def _no_outside_store(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _default_log_level():
-    """The web demo silences the worker's log, in the process of the test that runs it."""
-    logging.getLogger("soloq.worker").setLevel(logging.NOTSET)
+    """The web demo and the fault suite silence logs, in the process of the test that runs them."""
+    for name in "soloq", "soloq.worker":
+        logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
