@@ -212,7 +212,10 @@ class Operator:
         )
         end = order.events[-1]
         if end.kind != "end" or (end.value == "succeeded") != (info.state == "completed"):
-            self.ledger.find("its stream has the wrong end", order.number)
+            later = [event.kind for event in order.handle.stream(end.cursor, follow=False)]
+            ends = [event.value for event in order.events if event.kind == "end"]
+            said = f"{info.state} after {ends} and {end.kind}, with {later[-3:]} to come"
+            self.ledger.find(f"its stream has the wrong end ({said})", order.number)
         if (info.last_error or "").startswith("RunCleanedUpError"):
             # It was forced during its clean-up, and has now refused to run again.
             self.ledger.forced((order.number,))

@@ -561,3 +561,31 @@ def test_a_parent_owes_the_undo_that_its_child_failed_at(app, do, where, ran, dr
     app.inspector.run_task("default", handle.id)
     drain()
     assert ran[5:] == ["reserve", "charge"]
+
+
+@pytest.mark.parametrize("mended", [False, True])
+def test_a_parent_waits_for_a_child_that_was_run_again_beside_it(app, do, where, ran, drain, mended):
+    async def pay() -> None:
+        await do.charge()
+        await flow.signal("packed")
+
+    child = do.workflow(pay, name="child", queue=where)
+
+    @do.workflow
+    async def order() -> None:
+        await do("reserve").with_undo(do("release"))
+        await child.run()
+
+    do.broken.add("refund")
+    handle = order.enqueue()
+    drain()
+    handle.cancel()
+    drain()
+    if mended:
+        do.broken.clear()
+    app.inspector.run_task(where, handle.steps()[1].task_id)
+    app.inspector.run_task("default", handle.id)
+    drain(queues=["default"])
+    drain()
+    assert ran[-1] == ("release" if mended else "refund") and "release" not in ran[:-1]
+    assert len(app.inspector.runs(which="undo_failed")) == 2 * (not mended)

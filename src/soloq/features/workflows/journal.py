@@ -165,6 +165,10 @@ class Journal(msgspec.Struct, eq=False):
         undos = [self.numbered[entry.undo.number] for entry in newest if entry.undo]
         return undos, next((undo for undo in undos if undo.status != "planned" and not undo.repeats), None)
 
+    def finishes_undoing(self, entry: Entry) -> bool:
+        """Whether an open step is a child that was run again only for that, and so must be waited for."""
+        return bool(self.failing and self.ended and entry.was_run)
+
     def rewind_position(self, number: int | None) -> int | None:
         """Where the run starts anew: at step `number` or the first that was undone, whichever is earlier."""
         undone = next((entry for entry in self.order if entry.undo_entry), None) if self.undos else None

@@ -369,7 +369,7 @@ class Sender:
                     yield from steps.unattached(store, queue, run, numbers[start : start + MAX_BATCH // 2])
                 ):
                     entry = journal.open[number]
-                    if entry.asked.kind == "undo" or (journal.failing and entry.was_run and journal.ended):
+                    if entry.asked.kind == "undo" or journal.finishes_undoing(entry):
                         yield from self._attach([self._prepare_undo(entry)], lease)
                     elif (step := known.get(id(entry))) is not None and not entry.told_to_stop:
                         yield from self._attach(self._prepare([step], [entry]), lease)
@@ -397,8 +397,9 @@ class Sender:
 
     def stops_elsewhere(self) -> list[list[Any]]:
         """A step may reach its queue after it was told to stop, and a Go server retries a cancelled task."""
-        told = (e for e in self._journal.open.values() if e.told_to_stop and e.asked.queue != self.queue)
-        return _ranges(told, self.queue)
+        journal = self._journal
+        told = (e for e in journal.open.values() if e.told_to_stop and e.asked.queue != self.queue)
+        return _ranges((entry for entry in told if not journal.finishes_undoing(entry)), self.queue)
 
 
 def _numbers_in(record: records.Record) -> int:
