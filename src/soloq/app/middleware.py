@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from soloq.app.deferred import resolved
+from soloq.app.deferred import PLAIN_TYPES, resolved
 from soloq.app.routes import Route, check_takes, is_async
 from soloq.errors import UsageError
 from soloq.model.task import Task
@@ -69,7 +69,7 @@ class Middleware:
 
 async def _await_to_end(call: CallNext, task: Task) -> Any:
     value = await call(task)
-    return value if value is None else await resolved(value)
+    return value if type(value) in PLAIN_TYPES else await resolved(value)
 
 
 async def _through(middleware: AsyncMiddleware, inner: CallNext, task: Task) -> Any:
@@ -80,7 +80,7 @@ async def _through(middleware: AsyncMiddleware, inner: CallNext, task: Task) -> 
         return call
 
     value = await middleware(task, call_next)
-    if value is not None:
+    if type(value) not in PLAIN_TYPES:
         value = await resolved(value)
     if calls and all(inspect.getcoroutinestate(call) == inspect.CORO_CREATED for call in calls):
         for call in calls:

@@ -107,7 +107,7 @@ class Exchanger:
         self._waiting_for_room: set[Attempt] = set()
         self._unsettled: deque[Queue] = deque()
         self._senders: list[Sender] = []
-        self._exchange_loops = 0
+        self._exchange_loops, self._most_loops = 0, _MAX_EXCHANGE_LOOPS
         self._requests: set[ExchangeRequest] = set()
         self.held = held
         """Every attempt from its claim until its settlement is confirmed."""
@@ -206,7 +206,7 @@ class Exchanger:
         self.start_exchange_loop()
 
     def start_exchange_loop(self) -> None:
-        if self._exchange_loops < _MAX_EXCHANGE_LOOPS and (self._unsettled or self.may_claim):
+        if self._exchange_loops < self._most_loops and (self._unsettled or self.may_claim):
             self._exchange_loops += 1
             self._background.spawn(self._exchange_loop())
 
@@ -255,7 +255,7 @@ class Exchanger:
             self._check_memory(self._max_memory)
         best = self._queues.next()
         ahead = self._pace.ahead if best is not None and self._may_claim_ahead() else 0
-        self._batch = min(MAX_BATCH, ceil((self._concurrency + ahead) / _MAX_EXCHANGE_LOOPS))
+        self._batch = min(MAX_BATCH, ceil((self._concurrency + ahead) / self._most_loops))
         while self._unsettled:
             queue = self._unsettled.popleft()
             if queue.failing or not queue.finished:
@@ -273,7 +273,7 @@ class Exchanger:
 
     async def _exchange_loop(self) -> None:
         try:
-            while request := self._next_request():
+            while self._exchange_loops <= self._most_loops and (request := self._next_request()):
                 if self._free > 0 and request.wanted == self._batch:
                     self.start_exchange_loop()
                 await self._take(request)
@@ -338,6 +338,8 @@ class Exchanger:
         try:
             if self._claim_order:
                 await self._claim_order.wait_for_turn(request, exchanged, self._requests)
+                # The replies of two exchanges with limits would only wait for each other.
+                self._most_loops = 1 if request.claimed_at and exchanged.more else _MAX_EXCHANGE_LOOPS
         finally:
             self._apply(request, exchanged)
         return exchanged
