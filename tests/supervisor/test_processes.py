@@ -31,7 +31,8 @@ def test_a_dead_process_is_replaced_and_its_task_recovered_without_waiting_for_t
 
 def test_a_task_that_always_kills_its_process_is_archived_and_the_hook_hears_of_it(scene):
     fatal, other = scene.enqueue("die", max_retry=1), scene.enqueue("quick")
-    assert scene.start("--burst", "--concurrency=1").wait() == 0
+    scene.start("--concurrency=1")
+    scene.noted("archived die LeaseExpiredError")
     assert len(scene.pids("start die")) == 2
     assert len(scene.pids("archived die LeaseExpiredError")) == 1
     assert (fatal.info().state, other.info().state) == ("archived", "completed")

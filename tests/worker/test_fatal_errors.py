@@ -20,6 +20,14 @@ def test_leases_are_renewed_while_a_worker_drains(app, client, redis, monkeypatc
         release.set()
 
 
+def test_last_tries_after_a_crash_are_spread_out_so_that_one_task_does_not_archive_the_rest(client, hand):
+    tasks = client.enqueue_many([Task("t", max_retry=1)] * 20)
+    hand.claim()
+    hand.crash()
+    due = sorted(task.info().next_process_at.timestamp() for task in tasks)
+    assert due[-1] - due[0] > 1
+
+
 def test_the_first_rerun_after_a_crash_is_immediate_and_later_ones_are_spread_out(client, hand):
     tasks = client.enqueue_many([Task("t")] * 20)
     hand.claim()

@@ -25,11 +25,11 @@ local function expired_leases()
   return ids
 end
 
--- The first rerun is immediate. Later ones are scattered, so that a task that kills its process
+-- The first rerun is immediate, unless it is the last. Others are scattered, so that a task that kills its process
 -- stops meeting the same neighbours.
-local function rerun_delay(id)
+local function rerun_delay(id, is_last)
   local crashes = call('HINCRBY', TASK .. id, 'crashes', 1)
-  if crashes == 1 then return nil end
+  if crashes == 1 and not is_last then return nil end
   local chance = tonumber(string.sub(redis.sha1hex(id .. int_string(now_us)), 1, 4), 16) / 65536
   return 1000 + chance * 1000 * math.min(2 ^ (crashes + 1), 600)
 end
@@ -47,8 +47,9 @@ local function fill_in_outcome(id, outcome)
   if outcome.kind then return outcome end
   local _, values = message.open(id)
   outcome.kind = 'archive'
-  if (values[message.RETRIED] or 0) < (values[message.MAX_RETRY] or 0) then
-    outcome.kind, outcome.spends_retry, outcome.delay = 'retry', true, rerun_delay(id)
+  local retries_left = (values[message.MAX_RETRY] or 0) - (values[message.RETRIED] or 0)
+  if retries_left > 0 then
+    outcome.kind, outcome.spends_retry, outcome.delay = 'retry', true, rerun_delay(id, retries_left == 1)
   end
   return outcome
 end
