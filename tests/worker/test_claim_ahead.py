@@ -284,8 +284,8 @@ class TestPace:
 
         return run
 
-    def test_it_claims_what_starts_within_two_round_trips(self, run):
-        assert run(Pace(), {"t": 0.005}).ahead == 4
+    def test_it_claims_what_starts_within_four_round_trips(self, run):
+        assert run(Pace(), {"t": 0.005}).ahead == 8
         assert run(Pace(), {"t": 0}, ends=400).ahead == 500
 
     def test_slow_tasks_are_not_claimed_ahead_however_many_end(self, run):
@@ -303,4 +303,4 @@ class TestPace:
         pace = run(Pace(), {"t": 0.005})
         pace.pause()
         assert pace.ahead == 0
-        assert run(pace, {"t": 0.005}).ahead == 4
+        assert run(pace, {"t": 0.005}).ahead == 8

@@ -67,7 +67,8 @@ class Pace:
         self.ahead = 0
         if self.quick_types and now >= self._paused_until and self._round_trip < LONGEST_WAIT / 2:
             # An attempt that has ended may wait for one exchange to return, and then takes another.
-            self.ahead = min(int(self._rate * min(2 * self._round_trip, _MOST_WORK) + 0.75), _MOST_TASKS)
+            # Twice that lets a rate that the round trip holds down rise quickly.
+            self.ahead = min(int(self._rate * min(4 * self._round_trip, _MOST_WORK) + 0.75), _MOST_TASKS)
             self._pause = max(self._pause * 0.9, _MEASURE_EVERY)
 
     def pause(self) -> None:

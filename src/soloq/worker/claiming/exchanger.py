@@ -28,8 +28,8 @@ from soloq.worker.execution.outcomes import add_result
 
 log = logging.getLogger("soloq.worker")
 
-# With two exchanges in flight, Python and Redis work at the same time.
-_MAX_EXCHANGE_LOOPS = 2
+# With two exchanges in flight, Python and Redis work at the same time. A third keeps the network busy too.
+_LOOPS, _LOOPS_AHEAD = 2, 3
 REST_SECONDS = 0.5
 
 
@@ -107,7 +107,7 @@ class Exchanger:
         self._waiting_for_room: set[Attempt] = set()
         self._unsettled: deque[Queue] = deque()
         self._senders: list[Sender] = []
-        self._exchange_loops, self._most_loops = 0, _MAX_EXCHANGE_LOOPS
+        self._exchange_loops, self._most_loops = 0, _LOOPS
         self._requests: set[ExchangeRequest] = set()
         self.held = held
         """Every attempt from its claim until its settlement is confirmed."""
@@ -338,9 +338,10 @@ class Exchanger:
         try:
             if self._claim_order:
                 await self._claim_order.wait_for_turn(request, exchanged, self._requests)
-                # The replies of two exchanges with limits would only wait for each other.
-                self._most_loops = 1 if request.claimed_at and exchanged.more else _MAX_EXCHANGE_LOOPS
         finally:
+            # The replies of exchanges with limits would only wait for each other.
+            has_limits = request.claimed_at and exchanged.more
+            self._most_loops = 1 if has_limits else _LOOPS_AHEAD if self._pace.ahead else _LOOPS
             self._apply(request, exchanged)
         return exchanged
 
