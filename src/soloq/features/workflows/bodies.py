@@ -6,6 +6,7 @@ import asyncio
 import gc
 import logging
 import sys
+import time
 import warnings
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
@@ -29,6 +30,7 @@ from soloq.features.workflows.step import Cancelled
 if TYPE_CHECKING:
     from soloq.features.workflows.sending import Sender
 
+_FOR_THREADS = 0.00005
 MOST_BODIES = 4_000
 MOST_BYTES = 64 * 2**20
 """By `Body.weight`."""
@@ -319,6 +321,8 @@ class Bodies:
     async def pause(self) -> None:
         """Between slices of long work, one run at a time. Other tasks need several passes of the loop."""
         async with self._turn:
+            # A busy loop frees the interpreter lock too briefly for a thread to take it.
+            time.sleep(_FOR_THREADS)
             for _ in range(6):
                 await asyncio.sleep(0)
 
