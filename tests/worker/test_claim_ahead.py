@@ -81,15 +81,14 @@ def test_claiming_ahead_stops_at_a_task_that_must_not_wait(client, hand, task):
     assert [attempt.id for attempt in hand.claim()] == ids[2:]
 
 
-def test_crashes_do_not_archive_a_task_that_never_began(client, hand, advance):
-    handle = client.enqueue(Task("t"), max_retry=2)
-    for _ in range(2):
-        assert claim_ahead(client)
-        assert not hand.crash().archived
-        advance(60)
-        hand.forward()
-    assert claim_ahead(client) == []
+def test_a_crash_spends_no_retry_of_a_task_that_was_claimed_ahead_and_does_so_only_once(client, hand):
+    handle = client.enqueue(Task("t"), max_retry=1)
+    assert claim_ahead(client)
+    assert not hand.crash().archived
+    assert (handle.info().state, handle.info().retried, claim_ahead(client)) == ("pending", 0, [])
     assert [attempt.id for attempt in hand.claim()] == [handle.id]
+    hand.crash()
+    assert handle.info().retried == 1
 
 
 @pytest.mark.parametrize("fair_keys", [[None], ["a", "b", "c", None, "a", "d", "a"]], ids=["plain", "fair"])

@@ -49,7 +49,10 @@ local function fill_in_outcome(id, outcome)
   outcome.kind = 'archive'
   local retries_left = (values[message.MAX_RETRY] or 0) - (values[message.RETRIED] or 0)
   if retries_left > 0 then
-    outcome.kind, outcome.spends_retry, outcome.delay = 'retry', true, rerun_delay(id, retries_left == 1)
+    -- Most of the tasks that were claimed ahead have not begun. None is claimed so again, so this is free only once.
+    local owner, ahead = unpack(call('HMGET', TASK .. id, 'owner', 'ahead'))
+    outcome.kind, outcome.spends_retry = 'retry', not (ahead and ahead == owner)
+    outcome.delay = rerun_delay(id, outcome.spends_retry and retries_left == 1)
   end
   return outcome
 end

@@ -131,7 +131,8 @@ end
 -- Ends an attempt whose body waits or restarts.
 local function suspend(task, blob, update)
   local run = journal.load(task.id, true)
-  call('HDEL', TASK .. task.id, 'pending_since', 'owner', 'unhandled_since', 'limited_since', 'crashes', 'cut_short')
+  call('HDEL', TASK .. task.id, 'pending_since', 'owner', 'ahead', 'unhandled_since', 'limited_since', 'crashes',
+    'cut_short')
   if is_void(run, update) then return journal.resume(run) end
   if update.restart then
     restart(run, blob, update)

@@ -37,14 +37,14 @@ local function survives_a_crash(msg)
   return retries_left and retries_left > 0
 end
 
--- Only quick tasks that survive a crash. A claim that changes a uniqueness key, as when a period begins, must also
--- be the real start.
+-- Only quick tasks that may run again after a crash, and have been in none: see recover.lua. A claim that changes a
+-- uniqueness key, as when a period begins, must also be the real start.
 local function rule_for(quick_types)
   local is_quick = {}
   for index = 1, #quick_types do is_quick[quick_types[index]] = true end
-  return function(msg, id, name)
+  return function(msg, id, name, crashes)
     local its_type, retries_left = read(msg)
-    return its_type and is_quick[its_type] and retries_left > 0
+    return its_type and is_quick[its_type] and retries_left > 0 and not crashes
       and (not name or require('unique/keys').is_sole_holder(id, name))
   end
 end

@@ -4,10 +4,10 @@ local lease = require('lifecycle/lease')
 local new_list = require('runtime/new_list')
 local pending_head = require('lifecycle/pending_head')
 
--- Returns the message, state, key's name, whether it was cancelled, `full_exit`, and since when it was pending.
+-- The callers know these fields by their places.
 local function read_task(claims, hash)
-  if not claims.with_waits then return call('HMGET', hash, 'msg', 'state', 'key', 'cancel', 'full_exit') end
-  return call('HMGET', hash, 'msg', 'state', 'key', 'cancel', 'full_exit', 'pending_since')
+  if not claims.with_waits then return call('HMGET', hash, 'msg', 'state', 'key', 'cancel', 'full_exit', 'crashes') end
+  return call('HMGET', hash, 'msg', 'state', 'key', 'cancel', 'full_exit', 'crashes', 'pending_since')
 end
 
 -- An attempt that holds a uniqueness key or a permit is exclusive. It has a longer lease, and so another token.
@@ -20,7 +20,7 @@ local function new_claims(most, length, with_waits)
 end
 
 local function add_claim(claims, id, fields)
-  local msg, name, pending_since = fields[1], fields[3], fields[6]
+  local msg, name, pending_since = fields[1], fields[3], fields[7]
   local count = #claims.ids + 1
   claims.ids[count], claims.msgs[count] = id, msg
   if pending_since ~= nil then claims.waits[count] = pending_since end
@@ -90,7 +90,7 @@ local function take(worker, wanted, claims, details)
     local hash = TASK .. id
     local fields = read_task(claims, hash)
     local msg, state, name, cancelled, full_exit = fields[1], fields[2], fields[3], fields[4], fields[5]
-    if may_take and msg and not may_take(msg, id, name) then
+    if may_take and msg and not may_take(msg, id, name, fields[6]) then
       pending_head.unpop(popped, index, had_turn)
       break
     end
@@ -114,7 +114,11 @@ local function take(worker, wanted, claims, details)
         its_owner, length = exclusive_owner, exclusive_length
         mark_exclusive(claims, id, name)
       end
-      call('HSET', hash, 'state', 'active', 'owner', its_owner)
+      if quick_types then
+        call('HSET', hash, 'state', 'active', 'owner', its_owner, 'ahead', its_owner)
+      else
+        call('HSET', hash, 'state', 'active', 'owner', its_owner)
+      end
       if claims.length ~= constants.LEASE_SECONDS or claims.limited then
         require('lifecycle/lease_length').write(id, its_owner, name, length)
       end

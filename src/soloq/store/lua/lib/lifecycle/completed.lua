@@ -7,7 +7,7 @@ local COMPLETED_NOW = message.number_field(message.COMPLETED_AT, now_s)
 
 -- Removes the fields that only a live task has.
 local function clear_live_fields(hash)
-  call('HDEL', hash, 'pending_since', 'owner', 'awaited', 'cancel', 'parked', 'crashes', 'unhandled_since',
+  call('HDEL', hash, 'pending_since', 'owner', 'ahead', 'awaited', 'cancel', 'parked', 'crashes', 'unhandled_since',
     'limited_since')
 end
 

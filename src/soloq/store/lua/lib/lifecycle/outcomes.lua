@@ -12,7 +12,7 @@ local IS_FAILURE = { retry = true, archive = true, unreadable = true }
 
 -- After an attempt. `later` is the state to wait in; without one the task goes to the front of the queue.
 local function wait_again(task, due, later)
-  call('HDEL', TASK .. task.id, 'pending_since', 'owner')
+  call('HDEL', TASK .. task.id, 'pending_since', 'owner', 'ahead')
   local record = task.name and require('unique/keys').record_of(task.name)
   local earliest = record and record.holder == task.id and require('unique/follow_up').absorb(task.name, record)
   if earliest then
