@@ -528,6 +528,10 @@ def test_only_force_removes_a_run_whose_undo_failed(app, do, drain, wait):
     with pytest.raises(TaskIDConflictError, match="still owes an undo"):
         order.enqueue()
     assert [run.id for run in app.inspector.runs(which="undo_failed")] == ["order"]
+    queued = app.inspector.apply("run", "default", [handle.id])
+    assert (queued.done, queued.stopping) == (1, 0)
+    with pytest.raises(TaskStateError, match="undoing is not finished"):
+        app.inspector.delete_task("default", handle.id)
     app.inspector.delete_task("default", handle.id, force=True)
     assert app.inspector.run_counts() == {}
 
@@ -555,12 +559,40 @@ def test_a_parent_owes_the_undo_that_its_child_failed_at(app, do, where, ran, dr
     if finished_by == "child":
         app.inspector.run_task(where, handle.steps()[1].task_id)
         drain()
+        with pytest.raises(TaskStateError, match="has cleaned up"):
+            app.inspector.run_task(where, handle.steps()[1].task_id)
     app.inspector.run_task("default", handle.id)
     drain()
     assert (ran[2:], handle.info().ended, leftovers()) == (["refund", "refund", "release"], "cancelled", [])
     app.inspector.run_task("default", handle.id)
     drain()
     assert ran[5:] == ["reserve", "charge"]
+
+
+@pytest.mark.parametrize("has_own_undo", [False, True])
+def test_running_all_that_is_archived_again_and_again_charges_once(app, do, where, ran, drain, has_own_undo):
+    async def pay() -> None:
+        await do.charge()
+        await do("ship")
+
+    child = do.workflow(pay, name="child", queue=where)
+
+    @do.workflow
+    async def order() -> None:
+        if has_own_undo:
+            await do("reserve").with_undo(do("release"))
+        await child.run()
+
+    do.broken |= {"ship", "refund"}
+    handle = order.enqueue()
+    drain()
+    for mended in "refund", "ship":
+        do.broken.remove(mended)
+        ran.clear()
+        for queue in {where, "default"}:
+            app.inspector.apply_all("run", queue, "archived")
+        drain()
+    assert (handle.info().state, ran.count("charge"), ran.count("ship")) == ("completed", 1, 1)
 
 
 @pytest.mark.parametrize("mended", [False, True])

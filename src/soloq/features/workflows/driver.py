@@ -318,9 +318,9 @@ class _Wake:
         undos, failed = ([], None) if journal.open else journal.next_undos()
         if held and undos and undos[0].asked.kind == "task":
             failed = undos[0]
+        if undos and not any(entry.undo_entry for entry in journal.order):
+            await self._store.arun(body.sender.bar_failed_steps())
         if failed is None and (undos or journal.open):
-            if undos and not any(entry.undo_entry for entry in journal.order):
-                await self._store.arun(body.sender.bar_failed_steps())
             _ask_for_undos(replay, undos)
             return await self._suspend(body, Waiting(), keeps=False)
         if held is not None or journal.failing is None:
@@ -333,8 +333,8 @@ class _Wake:
         if failed is not None:
             raise UndoFailedError(
                 f"undo failed: {failed.asked.name!r}, task {journal.id_of(failed)!r}: "
-                f"{error_of(failed)[0]}. Run the run again to finish the undoing. It was being undone after: "
-                f"{failing.error or 'a cancel'}"
+                f"{error_of(failed)[0]}. The run's timeline says what is left to do. "
+                f"It was being undone after: {failing.error or 'a cancel'}"
             )
         update.ends, update.error = failing.outcome, failing.error
         if failing.outcome == "failed":

@@ -385,7 +385,7 @@ class Sender:
             asked = entry.asked
             if (
                 asked.kind == "task"
-                and entry.status not in ("ok", "undo_failed")
+                and entry.status != "ok"
                 and entry.how == "created"
                 and not asked.cleans_up
             ):

@@ -81,7 +81,9 @@ end
 -- See hooks.before_action().
 function actions.bar()
   for _, id in ipairs(request.ids) do
-    if call('HGET', TASK .. id, 'state') == 'archived' then call('HSET', TASK .. id, 'barred_by', request.run_id) end
+    if call('HGET', TASK .. id, 'state') == 'archived' or watches.owes_undo(id) then
+      call('HSET', TASK .. id, 'barred_by', request.run_id)
+    end
   end
   return 0
 end

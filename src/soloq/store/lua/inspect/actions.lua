@@ -151,7 +151,7 @@ local function apply(task, take_out)
   if task.run or request.action == 'run' then
     answer, run_id = require('workflows/hooks').before_action(task, request.action)
   end
-  task.ends_later = answer == true or task.state == 'active'
+  task.ends_later = request.action ~= 'run' and (answer == true or task.state == 'active')
   if answer and answer ~= true then return admit.conflict(answer, run_id or task.id) end
   local is_taken_out = false
   local function take_out_and_note(taken)
