@@ -1,3 +1,4 @@
+import asyncio
 import math
 
 import pytest
@@ -62,6 +63,22 @@ def test_a_promoted_replica_is_not_taken_for_dead_because_the_promotion_cut_its_
         replica.client().client_kill_filter(_type="normal")
         with pytest.raises(StoreError):
             client.enqueue(Task("t"))
+
+
+def test_a_promoted_replica_is_not_taken_for_dead_by_callers_that_may_not_connect_yet(tmp_path, monkeypatch):
+    monkeypatch.setattr("soloq.store.connection.endpoint._FIRST_BACKOFF", 0.4)
+
+    async def main():
+        await asyncio.gather(*(client.aenqueue(Task("t", queue=queue)) for queue in "abcd"))
+        # As when it was the primary, and was demoted.
+        await client.store.arun(ask(Node(replica.host, replica.port), [("SET", "a", "1")], math.inf))
+        replica.client().replicaof("NO", "ONE")
+        enqueues = [client.aenqueue(Task("t", queue=queue)) for queue in "abcd"]
+        return await asyncio.gather(*enqueues, return_exceptions=True)
+
+    with SentinelSet(tmp_path, down_after=30) as servers, Client(servers.url, redis_timeout=2) as client:
+        replica = servers.nodes[1]
+        assert [isinstance(each, StoreError) for each in asyncio.run(main())] == [True] * 4
 
 
 @pytest.mark.long

@@ -20,6 +20,8 @@ _FRESH_WHILE_JOINING = 0.1
 # Replicas report once a second, and the primary counts their silence in whole seconds.
 _MOST_LAG = 2
 _FRESH_IF_NEVER_REPLICATED = 10.0
+# One failure to reach a replica proves nothing. After an old one, only one caller at a time may even connect.
+_DEAD_AFTER = 1.0
 WAIT_PROBE = "WAIT", 0, 1
 
 
@@ -35,6 +37,7 @@ class Replicas:
         self._needs_info = needs_info
         self._hanging: set[Node] = set()
         self._counted_at = float("-inf")
+        self._silent_since: float | None = None
         self.in_sync = 0
         self.allows_wait: bool | None = None
         """Whether the server accepts WAIT. None until it has had a replica."""
@@ -63,7 +66,7 @@ class Replicas:
         # Check after counting. A replica promoted earlier is found here, and one promoted later was counted.
         if in_sync < len(known):
             yield from self._rule_out_promotion(info["master_replid"], in_sync, known, deadline)
-        self.in_sync, self._counted_at = in_sync, monotonic()
+        self.in_sync, self._counted_at, self._silent_since = in_sync, monotonic(), None
         return _FRESH_WHILE_JOINING if in_sync < len(known) else FRESH
 
     def _rule_out_promotion(
@@ -77,7 +80,12 @@ class Replicas:
             asked_at = monotonic()
             try:
                 info = yield from _replication(replica, deadline)
-            except ConnectionLost:
+            except ConnectionLost as lost:
+                self._silent_since = self._silent_since or monotonic()
+                if in_sync < self.in_sync and monotonic() - self._silent_since < _DEAD_AFTER:
+                    raise ConnectionLost(
+                        f"replica {replica} may have been promoted: {lost}", sent=False
+                    ) from None
                 if monotonic() - asked_at > _FRESH_WHILE_JOINING:
                     self._hanging.add(replica)
             else:
