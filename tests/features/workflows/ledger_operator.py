@@ -239,7 +239,8 @@ class Operator:
 
     def audit_success(self, order, outcome):
         self.ledger.run_succeeded(order.number, outcome.ids)
-        if order.is_repeated:
+        has_expired = len(order.events) == 1 and not self.sees_every_ending
+        if order.is_repeated or has_expired:
             return
         if outcome.signals != order.signals[: len(outcome.signals)]:
             self.ledger.find("a signal was lost or read twice", order.number)

@@ -569,6 +569,29 @@ def test_a_parent_owes_the_undo_that_its_child_failed_at(app, do, where, ran, dr
     assert ran[5:] == ["reserve", "charge"]
 
 
+@pytest.mark.parametrize("first_end", ["forced", "undo failed", "undone"])
+def test_a_run_that_is_cancelled_as_it_waits_to_run_again_is_refunded(app, do, ran, drain, first_end):
+    @do.workflow
+    async def order() -> None:
+        await do.charge()
+        await flow.signal("packed")
+
+    handle = order.enqueue()
+    drain()
+    if first_end == "undo failed":
+        do.broken.add("refund")
+    handle.cancel(force=first_end == "forced")
+    drain()
+    do.broken.clear()
+    app.inspector.run_task("default", handle.id)
+    handle.cancel()
+    drain()
+    assert (ran, handle.info().ended) == (
+        ["charge", *["refund"] * (1 + (first_end == "undo failed"))],
+        "cancelled",
+    )
+
+
 @pytest.mark.parametrize("has_own_undo", [False, True])
 def test_running_all_that_is_archived_again_and_again_charges_once(app, do, where, ran, drain, has_own_undo):
     async def pay() -> None:

@@ -31,7 +31,9 @@ end
 -- Returns whether the run will clean up and end itself. If not, the caller ends it as any other task.
 local function cancel(task, reason)
   local run = journal.load(task.id)
-  if not run or run.live == 0 then return false end
+  -- One that waits to be run again may owe undos, after a forced end or a failed undo.
+  local is_owing = run and run.live == 0 and run.owes > 0 and call('ZSCORE', runs.LISTS[2], task.id)
+  if not run or (run.live == 0 and not is_owing) then return false end
   if run.cancels > 0 or run.phase == constants.UNDOING then return true end
   stop(run, reason, journal.AT)
   if task.state == 'retry' or (task.state == 'scheduled' and not task.parked) then
