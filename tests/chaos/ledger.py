@@ -89,6 +89,12 @@ class Told(Entry):
     arguments: list
 
 
+class GivenBack(Entry):
+    """Tasks that were claimed ahead, and went back to their queue unstarted."""
+
+    ids: list[str]
+
+
 class QuickStart(Entry):
     id: str
     pid: int = 0

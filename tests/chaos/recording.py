@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import soloq
-from tests.chaos.ledger import FOLDER, Alive, End, Ledger, Start
+from soloq.worker.claiming.exchanger import Exchanger
+from tests.chaos.ledger import FOLDER, Alive, End, GivenBack, Ledger, Start
 
 WORKER = int(os.environ.get("SOLOQ_CHAOS_WORKER", -1))
 
@@ -26,6 +27,14 @@ class Planned(Exception):
 
 
 logging.getLogger("soloq.worker").addFilter(lambda record: "Planned" not in record.getMessage())
+
+
+def _record_giving_back(exchanger, attempts, give_back=Exchanger._give_back):
+    ledger.write(GivenBack([attempt.id for attempt in attempts]))
+    give_back(exchanger, attempts)
+
+
+Exchanger._give_back = _record_giving_back
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
 from tests.chaos.history import precedes
-from tests.chaos.ledger import STORED, Cancel, Cancelled
+from tests.chaos.ledger import STORED, Cancel, Cancelled, GivenBack
 from tests.chaos.workload import tenancy_of
 
 # A key that has just had its turn, or has just joined, waits for one round more.
@@ -20,7 +20,8 @@ def check_tenancy(history):
 
 
 def check_turns(history):
-    """The ledger shows no claim that was put back before it started, so only calm waits are judged."""
+    """Only calm waits are judged. Others can pass a task while a worker holds it, and then gives it back."""
+    given_back = {id for entry in history.of[GivenBack] for id in entry.ids}
     by_key = history.group("fair", lambda attempt: attempt.request.key)
     for attempts in by_key.values():
         attempts.sort(key=history.claimed_after)
@@ -32,6 +33,7 @@ def check_turns(history):
             is_first = id(attempt) in firsts and not attempt.retried and request.outcome in STORED
             if (
                 not is_first
+                or attempt.task_id in given_back
                 or claimed <= request.answered
                 or not history.is_calm(request.sent, attempt.began)
             ):

@@ -592,6 +592,19 @@ def test_a_run_that_is_cancelled_as_it_waits_to_run_again_is_refunded(app, do, r
     )
 
 
+@pytest.mark.parametrize("where", ["default"])
+def test_archiving_a_run_that_has_just_succeeded_needs_force(app, do, drain):
+    @do.workflow
+    async def order() -> None:
+        await do.charge()
+
+    handle = order.enqueue()
+    drain()
+    with pytest.raises(TaskStateError, match="has succeeded"):
+        app.inspector.archive_task("default", handle.id)
+    assert app.inspector.apply("archive", "default", [handle.id], force=True).done == 1
+
+
 @pytest.mark.parametrize("has_own_undo", [False, True])
 def test_running_all_that_is_archived_again_and_again_charges_once(app, do, where, ran, drain, has_own_undo):
     async def pay() -> None:

@@ -94,6 +94,11 @@ def _error(verb: str, queue: str, id: str, reason: bytes, other: bytes, stored: 
         return TaskStateError(
             f"{cannot}: it is a workflow run whose undoing is not finished. Run it again, or use force."
         )
+    if reason == b"succeeded":
+        return TaskStateError(
+            f"{cannot}: it is a workflow run that has succeeded. In the archive it would pass for a failure, "
+            "and might be run again. If you mean that, use force."
+        )
     if reason == b"live_run":
         return TaskStateError(
             f"{cannot}: it is a workflow run that has not ended, and would not clean up. Cancel it first, "

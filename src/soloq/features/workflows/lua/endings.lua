@@ -162,6 +162,7 @@ local function before_action(task, action, is_forced)
   if is_live and (action == 'cancel' or action == 'archive') then return cancel(task, action) or nil end
   local run = journal.load(task.id)
   if not run then return end
+  if action == 'archive' and task.state == 'completed' then return 'succeeded' end
   if action == 'delete' and is_live and run.live == 1 then return 'live_run' end
   if action == 'delete' then return run.phase == constants.UNDOING and 'owes_undo' or nil end
   if action ~= 'run' then return end
