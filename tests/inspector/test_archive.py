@@ -50,8 +50,9 @@ def test_a_large_archive_is_whole_and_survives_a_go_server_and_inspector(inspect
     assert go.GetQueueInfo(Q).Archived == SHARED
     assert go.GetTaskInfo(Q, ids[0]).State == "archived"
 
-    go.ArchiveTask(Q, go.enqueue("by hand", delay=600).ID)
-    failed = client.enqueue(Task("bad"))
+    # Within one second, the archive is in the order of the ids.
+    go.ArchiveTask(Q, go.enqueue("by hand", delay=600, task_id="z1").ID)
+    failed = client.enqueue(Task("bad"), task_id="z2")
     go.serve(handlers={"bad": "skip"})
     reaches(failed, "archived")
     go.shutdown()
