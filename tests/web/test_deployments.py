@@ -122,7 +122,8 @@ def admin(url, tmp_path):
 def log_in(page, name):
     page.fill("[name=username]", name)
     page.fill("[name=password]", "secret")
-    page.click("[type=submit]")
+    with page.expect_navigation():
+        page.click("[type=submit]")
 
 
 def test_in_djangos_admin_after_the_session_has_ended_and_without_permission(app, client, browser, admin):

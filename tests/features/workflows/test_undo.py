@@ -605,6 +605,24 @@ def test_archiving_a_run_that_has_just_succeeded_needs_force(app, do, drain):
     assert app.inspector.apply("archive", "default", [handle.id], force=True).done == 1
 
 
+@pytest.mark.parametrize("is_rewound", [False, True])
+def test_a_completed_run_that_is_cancelled_before_it_runs_again(app, do, ran, drain, is_rewound):
+    @do.workflow
+    async def order() -> None:
+        await do.charge()
+        await do("ship")
+
+    handle = order.enqueue()
+    drain()
+    if is_rewound:
+        app.inspector.rewind_run("default", handle.id, handle.steps()[-1].number)
+    else:
+        app.inspector.run_task("default", handle.id, state="completed")
+    handle.cancel()
+    drain()
+    assert (ran, handle.info().ended) == (["charge", "ship", *["refund"] * is_rewound], "cancelled")
+
+
 @pytest.mark.parametrize("has_own_undo", [False, True])
 def test_running_all_that_is_archived_again_and_again_charges_once(app, do, where, ran, drain, has_own_undo):
     async def pay() -> None:

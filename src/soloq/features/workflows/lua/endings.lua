@@ -31,8 +31,9 @@ end
 -- Returns whether the run will clean up and end itself. If not, the caller ends it as any other task.
 local function cancel(task, reason)
   local run = journal.load(task.id)
-  -- One that waits to be run again may owe undos, after a forced end or a failed undo.
-  local is_owing = run and run.live == 0 and run.owes > 0 and call('ZSCORE', runs.LISTS[2], task.id)
+  -- One that waits to be run again may owe undos, unless it had succeeded and starts afresh.
+  local is_owing = run and run.live == 0 and run.owes > 0
+    and (call('ZSCORE', runs.LISTS[2], task.id) or call('HEXISTS', TASK .. task.id, 'chosen') == 1)
   if not run or (run.live == 0 and not is_owing) then return false end
   if run.cancels > 0 or run.phase == constants.UNDOING then return true end
   stop(run, reason, journal.AT)
@@ -150,6 +151,7 @@ local function run_again(task, due, choice)
   if not require('workflows/watches').owes_undo(task.id) then call('HDEL', hash, 'barred_by') end
   if not choice then return end
   call('HDEL', hash, 'needs_choice')
+  call('HSET', hash, 'chosen', '1')
   local run = journal.load(task.id)
   journal.add(run, choice)
   journal.save(run)

@@ -16,7 +16,7 @@ local function start(run, token)
     call('ZREM', LISTS[2], run.id)
     call('ZREM', LISTS[3], run.id)
     call('ZREM', UNDO_FAILED, run.id)
-    call('HDEL', TASK .. run.id, 'needs_choice')
+    call('HDEL', TASK .. run.id, 'needs_choice', 'chosen')
   end
   run.token, run.live = token, 1
   call('HSET', TASK .. run.id, 'run', token)
