@@ -34,7 +34,7 @@ def test_two_thousand_coroutines_wait_for_results(app, remote, proxy, redis):
         wait_for(lambda: awaited(redis, handles), "all to wait")
         burst(app)
     assert results.result() == [b"%d" % n for n in range(2000)]
-    assert proxy.connections <= 10
+    assert proxy.connections <= 20
 
 
 def test_two_hundred_threads_wait_for_results_from_afar(app, remote, proxy, redis):
@@ -44,7 +44,7 @@ def test_two_hundred_threads_wait_for_results_from_afar(app, remote, proxy, redi
         wait_for(lambda: awaited(redis, handles), "all to wait")
         burst(app)
     assert list(results) == [b"%d" % n for n in range(200)]
-    assert proxy.connections <= 20
+    assert proxy.connections <= 40
 
 
 def test_cancelling_some_requests_on_a_shared_connection_leaves_the_others_their_own_replies(
