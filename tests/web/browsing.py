@@ -1,8 +1,36 @@
 """Helpers for tests that use the `browse` fixture."""
 
+from contextlib import contextmanager, suppress
+
+from playwright.sync_api import Error
+
+from tests.support.servers import wait_for
+
 QUIET = (
     "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 )
+
+
+@contextmanager
+def profile(browser, **options):
+    """A context whose pages are left blank. It ends with the browser, since closing one can hang Chromium."""
+    context = browser.new_context(**options)
+    try:
+        yield context
+    finally:
+        for page in context.pages:
+            leave(page)
+
+
+def leave(page):
+    """Stop a page's requests. A navigation that it had begun may interrupt this one."""
+
+    def is_blank():
+        with suppress(Error):
+            page.goto("about:blank")
+            return True
+
+    wait_for(is_blank, "the page to be left")
 
 
 def button(page, name):

@@ -8,10 +8,11 @@ from playwright.sync_api import expect, sync_playwright
 
 from soloq import Task, Unique
 from soloq.web import Dashboard, Password
-from tests.web.browsing import QUIET
+from tests.web.browsing import QUIET, profile
 from tests.web.visitor import Visitor, served
 
-QUICK_REFRESH = "localStorage.soloq ??= JSON.stringify({refresh: 0.3})"
+# A blank page has no storage.
+QUICK_REFRESH = "if (location.host) localStorage.soloq ??= JSON.stringify({refresh: 0.3})"
 
 expect.set_options(timeout=30_000)
 
@@ -38,7 +39,7 @@ def browse(browser, app):
         base = f"{stack.enter_context(served(api))}/ops/queues/"
         credentials = {"username": "me", "password": "secret"}
         context = stack.enter_context(
-            browser.new_context(base_url=base, http_credentials=credentials, **options)
+            profile(browser, base_url=base, http_credentials=credentials, **options)
         )
         page = context.new_page()
         page.add_init_script(QUICK_REFRESH)

@@ -9,7 +9,7 @@ from tests.inspector.states import Q, fill, put
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
 from tests.support.workers import serving
-from tests.web.browsing import button, confirm, refreshed
+from tests.web.browsing import button, confirm, leave, refreshed
 
 
 def test_rows_hold_still_under_the_mouse_and_the_message_names_the_queue(app, browse):
@@ -87,7 +87,7 @@ def test_the_selection_outlasts_an_action_that_redis_was_down_for(app, client, s
         page.wait_for_function("() => performance.now() > lastPress.guardedUntil")
         button(page, "Archive selected").click()
         expect(page.locator("#toast")).to_have_text("Archived 3 tasks in queue “default”.")
-        page.close()
+        leave(page)
 
 
 @pytest.mark.parametrize("status", [403, 502])

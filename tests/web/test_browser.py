@@ -9,7 +9,7 @@ from soloq.inspector.inspector import Inspector
 from soloq.presentation.display import STATES
 from tests.support.proxy import Proxy
 from tests.support.sample_workflow import Publishing
-from tests.web.browsing import button, confirm
+from tests.web.browsing import button, confirm, leave
 from tests.web.visitor import HOSTILE, served
 
 
@@ -103,7 +103,7 @@ def test_a_banner_stands_over_the_last_figures_while_redis_is_away(server, every
             expect(page.get_by_role("alert")).to_contain_text("Redis is not answering")
             expect(page.locator("#queues")).to_contain_text("default")
         expect(page.locator("#banner")).to_be_hidden()
-        page.close()
+        leave(page)
 
 
 def test_a_form_on_another_local_site_cannot_act(app, every_state, browse):

@@ -15,7 +15,7 @@ from soloq.web import Dashboard, Password
 from tests.inspector.states import Q, fill
 from tests.store.test_access import certificate_for
 from tests.support.servers import ClusterSet, SentinelSet, wait_for
-from tests.web.browsing import button, confirm
+from tests.web.browsing import button, confirm, profile
 from tests.web.visitor import Visitor, served
 
 pytestmark = pytest.mark.long
@@ -96,7 +96,7 @@ def test_behind_a_tls_proxy(app, client, browser, tmp_path, scripts):
     with (
         served(Dashboard(app, auth=Password("secret"))) as upstream,
         served(proxy_to(upstream), ssl_certfile=tls) as address,
-        browser.new_context(java_script_enabled=scripts, **options) as context,
+        profile(browser, java_script_enabled=scripts, **options) as context,
     ):
         page, public = context.new_page(), address.replace("http:", "https:")
         page.goto(public)
@@ -129,7 +129,7 @@ def log_in(page, name):
 def test_in_djangos_admin_after_the_session_has_ended_and_without_permission(app, client, browser, admin):
     fill(client, 2)
     listing = f"{admin}/admin/soloq/dashboard/queue?queue=default"
-    with browser.new_context() as context:
+    with profile(browser) as context:
         page, other_tab = context.new_page(), context.new_page()
         page.goto(listing)
         log_in(page, "operator")
