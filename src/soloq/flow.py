@@ -139,7 +139,7 @@ def _checked(replay: Replay, what: str, member: Any) -> Awaited[Any]:
     )
 
 
-def first(**named: Awaited[Any]) -> Awaitable[tuple[str, Any]]:
+def first(**named: Awaited[A]) -> Awaitable[tuple[str, A]]:
     """Wait for whichever ends first, and return its name and its value. If it failed, that is raised.
 
     A wait that loses takes no signal. A step that loses is cancelled, unless it came from `flow.start`.

@@ -11,7 +11,7 @@ import pytest
 PROGRAM = """\
 from typing import assert_type
 
-from soloq import App, TaskHandle, Unique
+from soloq import App, TaskHandle, Unique, flow
 
 app = App()
 
@@ -32,6 +32,13 @@ async def use() -> None:
     assert_type(plain.enqueue(1, reason="new").result(), list[str])
     assert_type(reindex.using(delay=1).enqueue(1), TaskHandle[int])
     assert_type(await (await reindex.aenqueue(1)).aresult(), int)
+    assert_type(await flow.first(a=reindex.run(1), b=flow.signal("b", type=int)), tuple[str, int])
+    assert_type(await flow.first(a=await flow.start(reindex.run(1)), b=flow.sleep(1)), tuple[str, int | None])
+    mixed: tuple[str, int | list[str]] = await flow.first(a=reindex.run(1), b=plain.run(1))
+    (await flow.first(a=reindex.run(1), b=flow.sleep(1)))[1].bit_length()  # wrong
+    (await flow.first(a=reindex.run(1), b=plain.run(1)))[1].bit_length()  # wrong
+    reindex.using(signal=("paid", mixed, 17))
+    reindex.using(signal=("paid", mixed, 1.5))  # wrong
     plain.enqueue("one")  # wrong
     plain.enqueue(1, cause="new")  # wrong
     reindex.enqueue()  # wrong
