@@ -51,6 +51,8 @@ class Outcome(StrEnum):
     """A waiting task with the same key got the new arguments."""
     SIGNALLED = "signalled"
     """Under `signal=`, the run that holds the key or the id got the signal."""
+    ALREADY_SIGNALLED = "already_signalled"
+    """Under `signal=`, nothing was stored, because that run has had a signal with the same id."""
     DUPLICATE = "duplicate"
     """Nothing was stored, because the uniqueness key is taken."""
     ID_CONFLICT = "id_conflict"

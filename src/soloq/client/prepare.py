@@ -112,7 +112,7 @@ def raise_if_refused(task: Task, conflict: EnqueueConflict) -> None:
             f"{task.options.queue!r} past its limit. Let the workflow restart itself, send less, or "
             "raise max_payload=."
         )
-    if conflict.outcome not in (Outcome.REPLACED, Outcome.SIGNALLED) and task.options.if_duplicate == "raise":
+    if conflict.is_refusal and task.options.if_duplicate == "raise":
         raise conflict_error(task, task.options.queue, conflict)
 
 

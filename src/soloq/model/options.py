@@ -62,9 +62,9 @@ class TaskOptions(TypedDict, total=False):
     """From -100 to 100, by default 0. Among the tasks of one fair key, higher runs first."""
     tags: str | Iterable[str] | None
     """Text by which you can find, count and cancel the task."""
-    signal: tuple[str, Any] | None
-    """For a workflow, a name and a value. It starts the run with that signal, or signals the run that
-    holds its key or id."""
+    signal: tuple[str, Any] | tuple[str, Any, str | int | UUID | None] | None
+    """For a workflow, a name, a value and perhaps an id, as for `handle.signal`. It starts the run with
+    that signal, or signals the run that holds its key or id."""
 
 
 class Options(msgspec.Struct, frozen=True, gc=False):
@@ -90,8 +90,8 @@ class Options(msgspec.Struct, frozen=True, gc=False):
     tags: tuple[str, ...] = ()
     scheduled_for: float | None = None
     """The tick that a schedule enqueued the task for. Users do not set it."""
-    signal: tuple[str, int, str] | None = None
-    """The name, its CRC and the value as JSON."""
+    signal: tuple[str, int, str, str | None] | None = None
+    """The name, its CRC, the value as JSON, and the signal's id."""
 
     def updated(self, given: Mapping[str, Any]) -> Options:
         changes = {}
@@ -181,12 +181,13 @@ def _headers(value: object) -> dict[str, str]:
     return dict(value)
 
 
-def _signal(given: object) -> tuple[str, int, str]:
-    from soloq.features.workflows.values import encode_signal, signal_crc
+def _signal(given: object) -> tuple[str, int, str, str | None]:
+    from soloq.features.workflows.values import encode_signal, signal_crc, signal_id_text
 
-    if not isinstance(given, tuple | list) or len(given) != 2:
+    if not isinstance(given, tuple | list) or len(given) not in (2, 3):
         raise UsageError(
-            f'signal= takes a name and a value, as in ("message", text), not {validation.brief(given)}'
+            'signal= takes a name and a value, and perhaps an id, as in ("paid", amount, event_id), '
+            f"not {validation.brief(given)}"
         )
     name, data = validation.visible_name("a signal's name", given[0]), encode_signal(given[1])
     if len(data) > LARGEST_SIGNAL:
@@ -194,7 +195,7 @@ def _signal(given: object) -> tuple[str, int, str]:
             f"signal {name!r} has {len(data):,} bytes, past the limit of {LARGEST_SIGNAL:,} for signal=. "
             "Store the data elsewhere and send its id."
         )
-    return name, signal_crc(name), data.decode()
+    return name, signal_crc(name), data.decode(), signal_id_text(*given[2:])
 
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {

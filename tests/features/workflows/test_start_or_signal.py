@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from uuid import uuid4
 
 import pytest
 from sqlalchemy.orm import Session
@@ -43,8 +44,8 @@ def chat(app, ran):
     return chat
 
 
-def say(chat, message, turns=100):
-    return chat.using(signal=("message", message)).enqueue(7, turns)
+def say(chat, message, turns=100, id=None):
+    return chat.using(signal=("message", message, id)).enqueue(7, turns)
 
 
 @every_hold
@@ -84,6 +85,49 @@ def test_none_is_lost_or_read_twice_around_a_restart(chat, hold, drain, ran):
     assert ran == messages
 
 
+@every_hold
+def test_a_signal_with_an_id_is_taken_once_whichever_way_it_is_sent(app, chat, hold, drain, ran):
+    chat, event = chat.using(**hold), uuid4()
+    run = say(chat, "starts", id=1)
+    repeats = [say(chat, "early", id="1")]
+    drain()
+    assert say(chat, "again", id=event).outcome == "signalled"
+    assert run.signal("message", "direct", id=3)
+    drain()
+    repeats += [say(chat, "late", id=id) for id in (1, str(event))]
+    repeats.append(asyncio.run(chat.using(signal=("message", "late", 3)).aenqueue(7, 100)))
+    assert [run.signal("message", "late", id=id) for id in (1, event)] == [False, False]
+    bulk = app.client.enqueue_many([chat.using(signal=("message", "bulk", 4)).task(7, 100)] * 2)
+    drain()
+    assert ran == ["starts", "again", "direct", "bulk"]
+    assert {(each.outcome, each.id) for each in [*repeats, bulk[1]]} == {("already_signalled", run.id)}
+
+
+@every_hold
+def test_a_signal_that_is_passed_on_takes_its_id_along(chat, hold, drain, ran):
+    chat = chat.using(**hold)
+    say(chat, 0, turns=2, id=0)
+    drain()
+    for number in 1, 2:
+        say(chat, number, turns=2, id=number)
+    drain()
+    assert say(chat, "repeat", turns=2, id=2).outcome == "already_signalled"
+    drain()
+    assert ran == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("hold", "message"),
+    [({"task_id": "chat"}, "a"), ({"task_id": "chat"}, "fail"), ({"unique": Unique.once_per(60)}, "a")],
+)
+def test_a_run_that_has_ended_knows_its_ids_while_it_has_its_id_or_key(chat, drain, ran, hold, message):
+    outcomes = []
+    for _ in range(2):
+        outcomes.append(say(chat.using(**hold), message, turns=1, id="event").outcome)
+        drain()
+    assert (outcomes, ran) == (["created", "already_signalled"], [message])
+
+
 @pytest.mark.parametrize("ending", ["fail", "cancel"])
 def test_a_run_that_ends_badly_passes_its_unread_signals_on(chat, drain, ran, ending):
     chat = chat.using(unique=True)
@@ -112,6 +156,13 @@ def test_a_debounced_run_gets_every_signal(chat, drain, kit, ran):
     kit.advance(11)
     drain()
     assert ran == ["a", "b", "c"]
+
+
+def test_a_repeat_does_not_replace_newer_arguments(chat, drain, ran):
+    for id, turns in (1, 1), (2, 2), (1, 1):
+        say(chat.using(unique=Unique.latest(by="user")), id, turns, id)
+    drain()
+    assert ran == [1, 2]
 
 
 def test_with_no_key_each_starts_a_run_in_bulk_async_and_by_name(app, chat, drain, ran):
@@ -144,14 +195,14 @@ def test_senders_race_with_runs_that_keep_ending(app, chat, ran):
     assert sorted(ran) == list(range(90))
 
 
-def test_it_goes_through_the_outbox(app, chat, ran, tmp_path):
+def test_it_goes_through_the_outbox(app, chat, ran, tmp_path, caplog):
     shop = Shop(app, f"sqlite:///{tmp_path}/shop.db")
-    for message in "ab":
+    for message in "abab":
         with Session(shop.engine) as session, session.begin():
-            enqueue_on_commit(session, chat.using(unique=True, signal=("message", message)), 7)
+            enqueue_on_commit(session, chat.using(unique=True, signal=("message", message, message)), 7)
     burst(app)
     shop.engine.dispose()
-    assert (ran, shop.rows) == (["a", "b"], 0)
+    assert (ran, shop.rows, "dropped" in caplog.text) == (["a", "b"], 0, False)
 
 
 @pytest.mark.parametrize("if_duplicate", ["raise", "return"])
@@ -175,6 +226,9 @@ def test_a_full_journal_is_named_as_the_cause(new_app, url, if_duplicate):
 def test_bad_uses_are_refused(app, chat):
     with pytest.raises(UsageError, match="a name and a value"):
         chat.using(signal="message")
+    for id in "", 1.5:
+        with pytest.raises(UsageError, match="a signal's id"):
+            chat.using(signal=("message", 1, id))
     with pytest.raises(UsageError, match="plain task"):
         app.task(name="plain")(lambda: None).using(signal=("message", 1))
     with pytest.raises(UsageError, match="group="):

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeAlias
 from soloq.errors import OutcomeUnknownError, StoreFullError, StoreUnavailableError
 from soloq.features.outbox import store as redis
 from soloq.features.outbox.table import FAILURES_TO_SET_ASIDE, MAX_ROWS, NewRow, Row, Table, chunks
-from soloq.info import Outcome
 from soloq.model import validation
 from soloq.store.connection.operation import Operation
 from soloq.store.operations.enqueue import EnqueueConflict
@@ -140,11 +139,7 @@ class Sender:
             return
         for (row, params, _), conflict in zip(batch, conflicts, strict=True):
             self.outcomes[row.token] = conflict
-            if (
-                conflict
-                and "signal" in params
-                and conflict.outcome not in (Outcome.SIGNALLED, Outcome.REPLACED)
-            ):
+            if conflict and conflict.is_refusal and "signal" in params:
                 message = "Signal %r is dropped: run %r has a full journal, or has ended."
                 log.error(message, params["signal"][0], conflict.id)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
-from uuid import UUID
 
 import msgspec
 
@@ -13,7 +12,7 @@ from soloq.errors import DuplicateTaskError, PayloadError, TaskNotFoundError, Ta
 from soloq.features.workflows import jobs
 from soloq.features.workflows.journal import Entry, Journal
 from soloq.features.workflows.records import Choice, Header, pack
-from soloq.features.workflows.values import encode_signal, signal_crc
+from soloq.features.workflows.values import encode_signal, signal_crc, signal_id_text
 from soloq.info import TaskInfo, TaskState
 from soloq.model import validation
 from soloq.store.connection.operation import Operation
@@ -64,9 +63,8 @@ def signal(
     request = {"id": id, "name": name, "crc": signal_crc(name)}
     if version is not None:
         request["version"] = version
-    if signal_id is not None:
-        text_id = str(signal_id) if type(signal_id) in (int, UUID) else signal_id
-        request["signal_id"] = validation.name("a signal's id", text_id)
+    if text_id := signal_id_text(signal_id):
+        request["signal_id"] = text_id
     state, answer = yield from store.call(_SIGNAL, store.queue_key(queue), request, [data])
     if state is None:
         raise _no_run(queue, id)

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from typing import Any
+from uuid import UUID
 from zlib import crc32
+
+from soloq.model import validation
 
 
 def signal_crc(name: str) -> int:
     """Never 0, which stands for no signal."""
     return crc32(name.encode()) or 1
+
+
+def signal_id_text(id: object = None) -> str | None:
+    """An int or a UUID stands for its text."""
+    if id is None:
+        return None
+    return validation.name("a signal's id", str(id) if type(id) in (int, UUID) else id)
 
 
 def encode_signal(value: Any) -> bytes:

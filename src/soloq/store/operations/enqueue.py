@@ -60,8 +60,8 @@ class AdmitParams(msgspec.Struct, omit_defaults=True, gc=False):
     """Whether that task is a run, which must not start afresh."""
     detached: bool = False
     """For a workflow's step that the run does not wait for."""
-    signal: tuple[str, int, str] | None = None
-    """The name, its CRC and the JSON value of `using(signal=)`."""
+    signal: tuple[str, int, str, str | None] | None = None
+    """The name, its CRC, the JSON value and the id of `using(signal=)`."""
     own_tags: str | None = None
     """For a workflow's step, those of `tags` that its run does not have."""
 
@@ -86,6 +86,11 @@ class EnqueueConflict(NamedTuple):
     id: str
     state: str | None
     frees_in: float | None
+
+    @property
+    def is_refusal(self) -> bool:
+        """False if the task that it met has what was sent."""
+        return self.outcome not in (Outcome.REPLACED, Outcome.SIGNALLED, Outcome.ALREADY_SIGNALLED)
 
 
 class _Plan(msgspec.Struct):

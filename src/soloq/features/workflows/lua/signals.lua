@@ -40,31 +40,36 @@ local function add(run, name, crc, value, id, starter)
   run.wakes = run.wakes or run.signal == crc or run.signal == constants.ANY_SIGNAL
 end
 
-local function live_holder(new_task)
+-- Returns the task that has the new one's id or key, though it may have ended, and whether it takes signals as it is.
+local function holder_of(new_task)
   local admit, tasks = require('lifecycle/admit'), require('lifecycle/tasks')
-  local holder = new_task.chosen and tasks.load(new_task.id)
-  if holder and tasks.LIVE[holder.state] then return holder end
-  if not new_task.name then return end
+  local same_id = new_task.chosen and tasks.load(new_task.id)
+  local is_live = same_id and tasks.LIVE[same_id.state]
+  if is_live or not new_task.name then return same_id, is_live end
   local conflict, record, state = admit.examine_key(new_task)
-  holder = (conflict or state) and tasks.load(conflict and conflict[2] or record.holder)
+  local holder = (conflict or state) and tasks.load(conflict and conflict[2] or record.holder)
   -- Under `latest` and `debounce`, a holder that has not started takes the new arguments too.
   local is_replaced = not conflict and holder and record.policy.replaces and not holder.run and state ~= 'active'
-  return holder and tasks.LIVE[holder.state] and not is_replaced and holder
+  return holder or same_id, holder and tasks.LIVE[holder.state] and not is_replaced
 end
 
--- For admit, with a task whose `signal` is {name, CRC, value}. It returns as admit does.
-local function start_or_signal(new_task, msg)
-  local signal, holder = new_task.signal, live_holder(new_task)
-  local name, crc, value = unpack(signal)
+-- For admit, with a task whose `signal` is {name, CRC, value, id or nil}. It returns as admit does.
+-- A signal that is passed on has been with the run that ended, and is no repeat for that.
+local function start_or_signal(new_task, msg, is_passed_on)
+  local signal, holder, takes_signals = new_task.signal, holder_of(new_task)
+  local name, crc, value, id = unpack(signal)
   local admit = require('lifecycle/admit')
-  if holder then
+  if id and holder and (takes_signals or not is_passed_on) and has_had(holder, id) then
+    return { 'already_signalled', holder.id, holder.state, -1 }
+  end
+  if takes_signals then
     local run = journal.load(holder.id, true)
     if not has_room(run, value) then return admit.conflict('journal_full', holder.id) end
     run.starters = run.starters + 1
     if not holder.run then require('lifecycle/exit_hooks').subscribe(holder.id, 'signals') end
     call('HSET', TASK .. run.id, 'starter', cmsgpack.pack(new_task, msg))
     call('HSET', TASK .. run.id, 'starter:' .. run.starters, cmsgpack.pack(signal))
-    add(run, name, crc, value, nil, run.starters)
+    add(run, name, crc, value, id, run.starters)
     return { 'signalled', holder.id, holder.state, -1 }
   end
   -- A run that has completed does not keep its id from the next.
@@ -75,7 +80,7 @@ local function start_or_signal(new_task, msg)
   new_task.signal, new_task.reuse = signal, reuse
   if not met or met[1] == 'replaced' then
     local run = journal.load(met and met[2] or new_task.id, true)
-    add(run, name, crc, value)
+    add(run, name, crc, value, id)
     journal.save(run)
   end
   return met
@@ -107,7 +112,7 @@ local function pass_on(run, outcome, state)
   on_commit(function()
     for _, signal in ipairs(signals) do
       new_task.signal = signal
-      start_or_signal(new_task, msg)
+      start_or_signal(new_task, msg, true)
       require('unique/key_prefetch').flush()
     end
   end)
