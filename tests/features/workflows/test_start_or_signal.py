@@ -150,6 +150,12 @@ def test_a_failed_run_keeps_its_id_and_its_signals_until_it_is_replaced(chat, dr
     assert ran == ["fail", "b"]
 
 
+def test_a_failed_run_keeps_its_unread_signals_with_its_timed_lock(app, chat, drain, ran):
+    run, _ = (say(chat.using(unique=600), message) for message in ("fail", "b"))
+    drain()
+    assert (ran, app.inspector.timeline(run.queue, run.id).unread_signals) == (["fail"], ["message"])
+
+
 def test_a_debounced_run_gets_every_signal(chat, drain, kit, ran):
     for message in "abc":
         say(chat.using(unique=Unique.debounce(10, by="user")), message)

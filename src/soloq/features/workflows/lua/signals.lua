@@ -99,8 +99,9 @@ end
 local function pass_on(run, outcome, state)
   local hash = TASK .. run.id
   local new_task, msg = cmsgpack.unpack(call('HGET', hash, 'starter'))
-  -- A new run under the same id would replace the failed one, which reads them when it is run again.
-  local is_in_the_way = state == 'archived' and new_task.chosen and new_task.id == run.id and not new_task.reuse
+  -- A failed run keeps its id and its timed lock from a new one, and reads them itself when it is run again.
+  local is_in_the_way = state == 'archived' and (new_task.chosen and new_task.id == run.id and not new_task.reuse
+    or new_task.lock_for and call('GET', require('unique/locks').PREFIX .. new_task.name) == run.id)
   if outcome == 'deleted' or outcome == 'expired' or is_in_the_way then return false end
   local signals, numbers = {}, {}
   for number = run.starters_read + 1, run.starters do
