@@ -16,9 +16,14 @@ from textual.widgets import Static
 from soloq.dash import runs
 from soloq.dash.screen import BACK, COLOURS, LiveScreen, cell
 from soloq.errors import TaskNotFoundError
+from soloq.features.streams import presentation as stream_text
+from soloq.features.streams import store as streams
 from soloq.features.workflows.presentation import RUN_TONES, run_ids, run_state, standing
 from soloq.inspector.inspector import Inspector
 from soloq.presentation import blockers, display
+
+_EVENTS_READ = 500
+_STREAM_LINES = 8
 
 
 class TaskScreen(LiveScreen):
@@ -31,12 +36,28 @@ class TaskScreen(LiveScreen):
     def body(self) -> ComposeResult:
         yield Static(id="why")
         yield VerticalScroll(Static(id="detail"))
+        yield Static(id="stream")
 
     async def read(self) -> None:
         try:
             await self._show()
         except TaskNotFoundError:
             self.explain(f"This task has ended. {display.NO_RECORD}")
+        # A stream outlives its task.
+        await self._show_stream()
+
+    async def _show_stream(self) -> None:
+        store = self.inspector.store
+        page = await store.arun(streams.read(store, self._queue, self._task_id, None, last=_EVENTS_READ))
+        rows = stream_text.rows(page)[-_STREAM_LINES:]
+        lines: list[Text] = []
+        for event, text in rows:
+            emitter = f" of step {event.task_id}" * (event.task_id != page.id)
+            row = Text.assemble(cell(f"{event.kind}{emitter}  ", "dim"), text)
+            lines += row.wrap(self.app.console, self.size.width - 4)
+        self.say("stream", Text("\n").join([Text("Stream", "bold"), *lines[-_STREAM_LINES:]]))
+        # Every task that has ended has an "end", though it emitted nothing.
+        self.query_one("#stream").display = any(event.kind != "end" for event, _ in rows)
 
     async def _show(self) -> None:
         task = await self.inspector.task.aio(self._queue, self._task_id)

@@ -51,6 +51,7 @@ if after < head.count and only_end then
   entries = { log.entry('e', '', only_end) }
 elseif after < head.count then
   local most = math.min(PAGE, math.ceil(constants.MAX_BATCH_BYTES * length / math.max(head.size, 1)))
+  if request.last then after = math.max(after, head.count - most) end
   entries = call('LRANGE', log.list_of(id), after - dropped, after - dropped + most - 1)
 end
 local status = (after + #entries < head.count and 'more') or (head.outcome and 'ended') or 'waiting'
