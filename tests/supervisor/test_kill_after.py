@@ -1,9 +1,12 @@
 """Handlers that will not stop."""
 
 import signal
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from soloq import Task
+from soloq.supervisor import stuck
 from tests.supervisor.command import alive, send
 from tests.support.servers import wait_for
 
@@ -78,6 +81,15 @@ def test_a_handler_that_stops_within_the_grace_keeps_its_process(scene):
     assert scene.noted("end deaf") == worker.serving()
     scene.enqueue("quick")
     assert scene.noted("end quick") == scene.pids("end deaf")
+
+
+def test_a_task_that_is_claimed_long_after_its_deadline_gets_the_whole_grace(client, hand, advance):
+    client.enqueue(Task("t"), deadline=datetime.now(UTC) + timedelta(hours=1))
+    advance(3 * 3600)
+    # The monitor's thread can see it before the event loop has refused to start it.
+    held = hand.claim()
+    assert stuck.overdue(held, kill_after=3600) == []
+    assert stuck.overdue(held, kill_after=0) == held != []
 
 
 def test_an_error_hook_that_hangs_does_not_keep_its_task_for_ever(scene):

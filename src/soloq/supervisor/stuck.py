@@ -34,14 +34,19 @@ def overdue(attempts: Collection[Attempt], kill_after: float) -> list[Attempt]:
         for attempt in attempts
         if attempt.stop not in (None, Stop.SHUTDOWN, Stop.CUT_OFF)
         and not attempt.ended
-        and 0 < (attempt.ends_at if attempt.stop is Stop.TIMEOUT else attempt.stopped_at) <= limit
+        and 0 < (_timed_out_at(attempt) if attempt.stop is Stop.TIMEOUT else attempt.stopped_at) <= limit
     ]
+
+
+def _timed_out_at(attempt: Attempt) -> float:
+    """Its deadline may have passed long before its claim."""
+    return max(attempt.ends_at, attempt.claim.local_time)
 
 
 def long_ended(attempts: Iterable[Attempt], kill_after: float) -> list[Attempt]:
     """Failed attempts whose error hooks have also run out of time."""
     limit = monotonic() - 2 * kill_after - STOP_GRACE
-    return [a for a in attempts if a.outcome is not None and max(a.ends_at, a.claim.local_time) <= limit]
+    return [a for a in attempts if a.outcome is not None and _timed_out_at(a) <= limit]
 
 
 def hung_after(config: Config) -> float:
