@@ -3,6 +3,7 @@
 import pytest
 
 from soloq import (
+    DuplicateTaskError,
     RevokeTask,
     RunCleanedUpError,
     Snooze,
@@ -13,7 +14,7 @@ from soloq import (
     UsageError,
     flow,
 )
-from soloq.features.workflows import runs
+from soloq.features.workflows import presentation, runs
 from tests.features.workflows.conftest import resume
 from tests.support.workers import Hand, burst
 
@@ -536,8 +537,10 @@ def test_only_force_removes_a_run_whose_undo_failed(app, do, drain, wait):
     assert app.inspector.run_counts() == {}
 
 
-@pytest.mark.parametrize("finished_by", ["parent", "child"])
-def test_a_parent_owes_the_undo_that_its_child_failed_at(app, do, where, ran, drain, finished_by, leftovers):
+@pytest.fixture
+def parent_of_failed_undo(do, where, drain):
+    """A cancelled run that has reserved, and whose child could not refund."""
+
     async def pay() -> None:
         await do.charge()
         await flow.signal("packed")
@@ -554,6 +557,14 @@ def test_a_parent_owes_the_undo_that_its_child_failed_at(app, do, where, ran, dr
     drain()
     handle.cancel()
     drain()
+    return handle
+
+
+@pytest.mark.parametrize("finished_by", ["parent", "child"])
+def test_a_parent_owes_the_undo_that_its_child_failed_at(
+    app, do, where, ran, drain, parent_of_failed_undo, finished_by, leftovers
+):
+    handle = parent_of_failed_undo
     assert handle.info().last_error.startswith("UndoFailedError: undo failed: 'child'")
     do.broken.clear()
     if finished_by == "child":
@@ -567,6 +578,42 @@ def test_a_parent_owes_the_undo_that_its_child_failed_at(app, do, where, ran, dr
     app.inspector.run_task("default", handle.id)
     drain()
     assert ran[5:] == ["reserve", "charge"]
+
+
+@pytest.mark.parametrize("unique", [Unique(), Unique.latest(), Unique.serial()], ids=lambda u: u.policy)
+def test_undos_wait_for_a_newer_run_of_their_key_and_say_why(app, do, where, ran, drain, unique):
+    async def fulfil() -> None:
+        await do("reserve").with_undo(do("release"))
+        await do.charge()
+        await flow.signal("packed")
+
+    order, why = do.workflow(fulfil, unique=unique), "could undo that run's work"
+    do.broken.add("refund")
+    old = order.enqueue()
+    drain()
+    old.cancel()
+    drain()
+    do.broken.clear()
+    newer = order.enqueue()
+    drain()
+    ran.clear()
+    if unique.policy == "serial":
+        app.inspector.run_task("default", old.id)
+    else:
+        for run_again in app.inspector.run_task, app.inspector.resume_run:
+            with pytest.raises(DuplicateTaskError, match=f"{newer.id}.*{why}"):
+                run_again("default", old.id)
+    drain()
+    assert (ran, why in presentation.advice(app.inspector.timeline("default", old.id))) == ([], True)
+    app.inspector.run_task(where, do.ids_of("refund")[0])
+    drain()
+    assert ran == ["refund"]
+    newer.signal("packed")
+    drain()
+    if unique.policy != "serial":
+        app.inspector.run_task("default", old.id)
+        drain()
+    assert (ran, old.info().ended, newer.info().state) == (["refund", "release"], "cancelled", "completed")
 
 
 @pytest.mark.parametrize("first_end", ["forced", "undo failed", "undone"])
@@ -650,23 +697,10 @@ def test_running_all_that_is_archived_again_and_again_charges_once(app, do, wher
 
 
 @pytest.mark.parametrize("mended", [False, True])
-def test_a_parent_waits_for_a_child_that_was_run_again_beside_it(app, do, where, ran, drain, mended):
-    async def pay() -> None:
-        await do.charge()
-        await flow.signal("packed")
-
-    child = do.workflow(pay, name="child", queue=where)
-
-    @do.workflow
-    async def order() -> None:
-        await do("reserve").with_undo(do("release"))
-        await child.run()
-
-    do.broken.add("refund")
-    handle = order.enqueue()
-    drain()
-    handle.cancel()
-    drain()
+def test_a_parent_waits_for_a_child_that_was_run_again_beside_it(
+    app, do, where, ran, drain, parent_of_failed_undo, mended
+):
+    handle = parent_of_failed_undo
     if mended:
         do.broken.clear()
     app.inspector.run_task(where, handle.steps()[1].task_id)

@@ -11,6 +11,7 @@ import msgspec
 
 from soloq.errors import UsageError
 from soloq.features.workflows.timeline import SetAsideSignal, Stage, StepInfo, Timeline, Watcher
+from soloq.features.workflows.values import UNDOS_NEED_KEY
 from soloq.info import TaskInfo, WaitReason
 from soloq.model import typed_input
 from soloq.model.validation import brief
@@ -264,6 +265,10 @@ def advice(run: Timeline) -> str:
     said = _CHOOSE if run.needs_choice else ""
     if run.phase == "held":
         said = f"{_HELD} {_HELD_ENDING if run.stopped_by else 'A cancel runs its stored undos.'}"
+    elif (run.phase == "undo failed" and run.task.key) or (
+        run.phase and run.undos_left and run.task.waits_for_key
+    ):
+        said = f"{UNDOS_NEED_KEY} {said}"
     return f"{_about_undos(run)} {said}".strip()
 
 

@@ -12,7 +12,7 @@ from soloq.errors import DuplicateTaskError, PayloadError, TaskNotFoundError, Ta
 from soloq.features.workflows import jobs
 from soloq.features.workflows.journal import Entry, Journal
 from soloq.features.workflows.records import Choice, Header, pack
-from soloq.features.workflows.values import encode_signal, signal_crc, signal_id_text
+from soloq.features.workflows.values import UNDOS_NEED_KEY, encode_signal, signal_crc, signal_id_text
 from soloq.info import TaskInfo, TaskState
 from soloq.model import validation
 from soloq.store.connection.operation import Operation
@@ -139,7 +139,8 @@ def run_again(store: Store, queue: str, id: str, *, rewind_to: int | None = None
         raise TaskStateError(f"{cannot}: it has changed meanwhile. Look at it again.")
     if refusal:
         holder, state = text(refusal[1]), refusal[2] and text(refusal[2])
-        message = f"{cannot}: its uniqueness key belongs to task {holder!r}. Wait, or cancel or free the key."
+        remedy = UNDOS_NEED_KEY if journal.failing else "Wait, or cancel or free the key."
+        message = f"{cannot}: its uniqueness key belongs to task {holder!r}. {remedy}"
         raise DuplicateTaskError(message, holder, queue, state)
 
 

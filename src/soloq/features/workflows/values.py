@@ -1,4 +1,4 @@
-"""A signal as the store takes it."""
+"""What the layers below need of workflows: a signal as the store takes it, and why an undo waits."""
 
 from __future__ import annotations
 
@@ -7,6 +7,11 @@ from uuid import UUID
 from zlib import crc32
 
 from soloq.model import validation
+
+UNDOS_NEED_KEY = (
+    "Its undos do not run while a newer run holds its uniqueness key, since they could undo that run's work. "
+    "Wait for that run to end, or cancel it. An undo that failed can be run now, as a task of its own."
+)
 
 
 def signal_crc(name: str) -> int:

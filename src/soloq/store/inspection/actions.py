@@ -21,6 +21,7 @@ from soloq.errors import (
     UsageError,
 )
 from soloq.features.workflows import jobs as run_jobs
+from soloq.features.workflows.values import UNDOS_NEED_KEY
 from soloq.info import TaskState
 from soloq.model.json_call import as_json_call
 from soloq.model.options import Options
@@ -67,8 +68,9 @@ def _error(verb: str, queue: str, id: str, reason: bytes, other: bytes, stored: 
         return TaskStateError(
             f"{cannot}: its deadline has passed, so it would not start. Enqueue a new task."
         )
-    if reason == b"duplicate":
-        message = f"{cannot}: the uniqueness key belongs to {holder}. Wait, or cancel or free the key."
+    if reason in (b"duplicate", b"undos_need_key"):
+        remedy = "Wait, or cancel or free the key." if reason == b"duplicate" else UNDOS_NEED_KEY
+        message = f"{cannot}: the uniqueness key belongs to {holder}. {remedy}"
         return DuplicateTaskError(message, text(other), queue, state)
     if reason == b"parked":
         return TaskStateError(

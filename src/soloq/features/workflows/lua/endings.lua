@@ -169,8 +169,9 @@ local function before_action(task, action, is_forced)
   if action == 'delete' then return run.phase == constants.UNDOING and 'owes_undo' or nil end
   if action ~= 'run' then return end
   if task.state == 'archived' and run.phase == constants.UNDOING then
-    -- No deadline binds the undoing. If the key is taken, the caller finds that too.
-    return not run_again(task) or nil
+    -- No deadline binds the undoing. Its key does: an undo could take back what a newer run is relying on.
+    local conflict = run_again(task)
+    return not conflict or 'undos_need_key', conflict and conflict[2]
   end
   return not is_live and call('HEXISTS', TASK .. task.id, 'needs_choice') == 1 and 'cleaned_up' or nil
 end
