@@ -7,9 +7,11 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
+from pydantic import SecretStr
 
 from soloq import DuplicateTaskError, RevokeTask, Task, current, flow
 from soloq.contrib.otel import instrument
+from soloq.model.secrets import STARS
 from tests.support.workers import burst
 
 
@@ -118,3 +120,25 @@ def test_a_run_and_its_steps_are_one_trace(app, provider, spans):
     steps = [span for span in attempts if span.attributes["soloq.task.type"] == "page"]
     askers = [by_id[by_id[step.parent.span_id].parent.span_id] for step in steps]
     assert sorted(span.attributes["soloq.task.type"] for span in askers) == ["book"] * 3 + ["chapter"]
+
+
+def test_a_spans_exception_shows_no_secret(app, spans):
+    @app.task(max_retry=0)
+    def login(token: SecretStr) -> None:
+        raise ValueError(f"refused {token.get_secret_value()}")
+
+    @app.client.around_enqueue
+    def refuse_a_second(batch):
+        if spans("send default"):
+            raise ValueError(batch.tasks[0].payload)
+        yield
+
+    secret = SecretStr("hunter2")
+    login.enqueue(secret)
+    burst(app)
+    with pytest.raises(ValueError, match="hunter2"):
+        login.enqueue(secret)
+    for span in spans("process default")[0], spans("send default")[1]:
+        (event,) = span.events
+        for text in event.attributes["exception.message"], event.attributes["exception.stacktrace"]:
+            assert (STARS in text, "hunter" in text) == (True, False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
@@ -14,9 +14,11 @@ from opentelemetry.util.types import AttributeValue
 
 from soloq.app.app import App
 from soloq.app.context import current
+from soloq.app.error_log import masked_traceback
 from soloq.client.client import Client
 from soloq.client.prepare import Batch
 from soloq.errors import RevokeTask, Snooze
+from soloq.model.secrets import scrubbed
 from soloq.model.task import Task
 
 
@@ -42,7 +44,12 @@ _traced: WeakSet[App | Client] = WeakSet()
 
 @contextmanager
 def _span(
-    tracer: Tracer, operation: str, queue: str | None, kind: SpanKind, links: list[Link] | None = None
+    tracer: Tracer,
+    operation: str,
+    queue: str | None,
+    kind: SpanKind,
+    tasks: Sequence[Task],
+    links: list[Link] | None = None,
 ) -> Iterator[Span]:
     attributes: dict[str, AttributeValue] = {
         "messaging.system": "soloq",
@@ -60,7 +67,10 @@ def _span(
         except (Snooze, RevokeTask):
             raise
         except BaseException as error:
-            span.record_exception(error)
+            if span.is_recording():
+                payloads = b"".join(task.payload for task in tasks)
+                message, stack = scrubbed(str(error), payloads), masked_traceback(error, payloads)
+                span.record_exception(error, {"exception.message": message, "exception.stacktrace": stack})
             span.set_attribute("error.type", type(error).__qualname__)
             span.set_status(StatusCode.ERROR, type(error).__qualname__)
             raise
@@ -78,7 +88,8 @@ def _describe(span: Span, task: Task, id: str) -> None:
 
 def _sending(tracer: Tracer, batch: Batch) -> Iterator[None]:
     queues = {task.options.queue for task in batch.tasks}
-    with _span(tracer, "send", queues.pop() if len(queues) == 1 else None, SpanKind.PRODUCER) as span:
+    queue = queues.pop() if len(queues) == 1 else None
+    with _span(tracer, "send", queue, SpanKind.PRODUCER, batch.tasks) as span:
         carrier: dict[str, str] = {}
         propagate.inject(carrier)
         if carrier:
@@ -101,7 +112,7 @@ def _processing(tracer: Tracer, task: Task) -> Iterator[None]:
     token = context.attach(sent_in)
     try:
         with _span(
-            tracer, "process", attempt.queue, SpanKind.CONSUMER, [Link(sender)] * sender.is_valid
+            tracer, "process", attempt.queue, SpanKind.CONSUMER, [task], [Link(sender)] * sender.is_valid
         ) as span:
             _describe(span, task, attempt.id)
             span.set_attribute("soloq.task.retried", attempt.retried)

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import msgspec
 
 from soloq.app.app import App
+from soloq.app.error_log import log_error
 from soloq.client.prepare import conflict_error, handle_for, run_enqueue_hooks
 from soloq.errors import LeaseExpiredError, StoreError, UsageError
 from soloq.features.groups.declaration import Aggregator
@@ -56,6 +57,8 @@ class BatchAggregation:
         self._aggregator = aggregator
         self._on_archived = on_archived
         self._order: list[bytes] = []
+        self.payloads = b""
+        """Those of the latest batch. One member's error may have the whole batch's as its context."""
 
     async def next_batch(self, reservation: Reservation) -> bool:
         """Returns whether it enqueued an aggregate. Raises if the group must back off."""
@@ -70,6 +73,7 @@ class BatchAggregation:
         self._order = []
         # Half, so that an aggregate that joins the payloads is within the limit.
         count, members, unreadable = await arun(group.read(order[:size], self._app.client.max_payload // 2))
+        self.payloads = b"".join(member.task.payload for member in members)
         if unreadable:
             error = unreadable_error()
             await self._remove_members(
@@ -209,7 +213,8 @@ class BatchAggregation:
             said = summary_of(error, member.task.payload)
             errors[MemberFailure(member.id, said, delay, at_fault=True)] = error
             if delay is not None:
-                log.warning("task %r failed in its aggregator and will be retried", member.id, exc_info=error)
+                text = "task %r failed in its aggregator and will be retried"
+                log_error(error, self.payloads, text, member.id, level=logging.WARNING)
         await self._remove_members(errors)
 
     async def _postpone_members(self, failures: list[_Failure]) -> None:
@@ -225,5 +230,6 @@ class BatchAggregation:
         group, by_id = self._group, {failure.id: failure for failure in errors}
         for id, message in await self._store.arun(group.fail_members(list(errors))):
             error = errors[by_id[id]]
-            log.error("task %r of group %r is archived: %s", id, group.name, by_id[id].error, exc_info=error)
+            text = "task %r of group %r is archived: %s"
+            log_error(error, self.payloads, text, id, group.name, by_id[id].error)
             self._on_archived(group.queue, id, message, error)

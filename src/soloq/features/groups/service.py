@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections import deque
 from contextlib import suppress
 from time import monotonic
 
+from soloq.app.error_log import log_error
 from soloq.errors import StoreError
 from soloq.features.groups import store as groups
 from soloq.features.groups.aggregation import BatchAggregation
@@ -16,8 +16,6 @@ from soloq.features.groups.store import Group, Reservation
 from soloq.store.ids import new_id
 from soloq.worker.background import wait_for_event
 from soloq.worker.service import Service, ServiceContext
-
-log = logging.getLogger("soloq.worker")
 
 _SCAN_EVERY = 1.0
 # With very many groups it scans less often, so that scanning takes at most this share of the time.
@@ -156,12 +154,9 @@ class GroupService(Service):
                 with suppress(StoreError, TimeoutError):
                     await asyncio.wait_for(arun(group.release(failed=False)), 1)
                 raise
-            except Exception:
-                log.exception(
-                    "group %r of queue %r was not aggregated; its tasks will be tried again",
-                    group.name,
-                    group.queue,
-                )
+            except Exception as error:
+                text = "group %r of queue %r was not aggregated; its tasks will be tried again"
+                log_error(error, aggregation.payloads, text, group.name, group.queue)
                 await arun(group.release(failed=True))
                 return None
             if self._ready and monotonic() > until:

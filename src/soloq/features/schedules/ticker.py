@@ -10,6 +10,7 @@ from time import monotonic, time
 from typing import Any
 
 from soloq.app.app import App
+from soloq.app.error_log import log_error
 from soloq.client.handle import TaskHandle
 from soloq.client.prepare import conflict_error, handle_for, run_enqueue_hooks
 from soloq.features.schedules import store as schedules
@@ -19,7 +20,6 @@ from soloq.features.schedules.schedule import checked_task
 from soloq.features.schedules.store import HistoryEvent, TickReply, TickRequest
 from soloq.features.schedules.timetable import TrackedSchedule
 from soloq.info import Outcome
-from soloq.model.task import Task
 from soloq.presentation import display
 from soloq.store.operations.enqueue import PreparedTask, admit_params_of, prepare_task
 from soloq.worker.execution.hooks import call
@@ -32,7 +32,6 @@ _HOOK_TIMEOUT = 30
 class _Tick:
     """One request on its way to Redis."""
 
-    task: Task
     prepared: PreparedTask
     reply: TickReply
     error: Exception | None = None
@@ -41,13 +40,19 @@ class _Tick:
     def __init__(self, tracked: TrackedSchedule, request: TickRequest) -> None:
         self.tracked = tracked
         self.request = request
+        self.task = tracked.schedule.task
+
+    def log_error(self, error: Exception, text: str) -> None:
+        """`text` takes the schedule's name. A hook may have replaced its task, and can read both."""
+        schedule = self.tracked.schedule
+        log_error(error, schedule.task.payload + self.task.payload, text, schedule.name)
 
 
 class _OpenHooks:
     """The enqueue hooks around one tick. With a context for each, ticks share a call but not a trace."""
 
     def __init__(self, app: App, tick: _Tick) -> None:
-        self._context = copy_context()
+        self._tick, self._context = tick, copy_context()
         self._manager = run_enqueue_hooks(app.client.enqueue_hooks, [tick.task], tick.tracked.schedule)
         self.batch = self._context.run(self._manager.__enter__)
 
@@ -55,8 +60,8 @@ class _OpenHooks:
         try:
             details = (type(error), error, error.__traceback__) if error else (None, None, None)
             self._context.run(self._manager.__exit__, *details)
-        except Exception:
-            log.exception("an enqueue hook failed after the tick of schedule %r", self.batch.schedule.name)
+        except Exception as raised:
+            self._tick.log_error(raised, "an enqueue hook failed after the tick of schedule %r")
 
 
 class Ticker:
@@ -88,7 +93,6 @@ class Ticker:
             # Reserved first, so that only one process runs the hooks. Stored schedules are claimed already.
             ticks = await self._send(ticks)
         for tick in ticks:
-            tick.task = tick.tracked.schedule.task
             if app.schedules.before_hooks:
                 await self._call_before_hooks(tick)
         for tick in ticks:
@@ -165,8 +169,8 @@ class Ticker:
             for listener in self._app.schedules.pause_listeners if reply.passed_over else ():
                 try:
                     listener(tick.tracked.schedule)
-                except Exception:
-                    log.exception("could not report that schedule %r is paused", tick.tracked.schedule.name)
+                except Exception as error:
+                    tick.log_error(error, "could not report that schedule %r is paused")
         return [tick for tick in ticks if tick.reply.accepted]
 
     def _handle(self, tick: _Tick) -> TaskHandle[Any]:
@@ -177,12 +181,12 @@ class Ticker:
         for hook in self._app.schedules.after_hooks:
             try:
                 await call(self._app, hook, schedule, handle, tick.error, timeout=_HOOK_TIMEOUT)
-            except Exception:
-                log.exception("an after_tick hook failed for schedule %r", schedule.name)
+            except Exception as error:
+                tick.log_error(error, "an after_tick hook failed for schedule %r")
 
 
 def _fail(tick: _Tick, error: Exception) -> None:
-    log.error("schedule %r could not build its task", tick.tracked.schedule.name, exc_info=error)
+    tick.log_error(error, "schedule %r could not build its task")
     tick.error, tick.request.skip = error, "error"
 
 
