@@ -142,11 +142,6 @@ def die(task):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-@app.handler("die on the loop")
-async def die_on_the_loop(task):
-    die(task)
-
-
 @app.handler("leave a subprocess")
 def leave_a_subprocess(task):
     note("subprocess", subprocess.Popen(["sleep", "600"]).pid)

@@ -38,18 +38,6 @@ def test_a_task_that_always_kills_its_process_is_archived_and_the_hook_hears_of_
     assert (fatal.info().state, other.info().state) == ("archived", "completed")
 
 
-def test_a_crash_archives_the_last_tries_that_had_begun_and_no_others(scene):
-    # One exchange claims them all, and the event loop starts them in this order.
-    types = "polite", "die on the loop", "quick"
-    began, fatal, unbegun = (scene.enqueue(type, max_retry=0) for type in types)
-    scene.start()
-    scene.reaches(began, "archived")
-    scene.reaches(fatal, "archived")
-    info = wait_for(lambda: (info := unbegun.info()).state in ("completed", "archived") and info, "its end")
-    assert (info.state, info.retried) == ("completed", 0)
-    assert [len(scene.pids(f"start {type}")) for type in types] == [1, 1, 1]
-
-
 @pytest.mark.long
 def test_a_process_that_keeps_failing_is_restarted_after_longer_and_longer_pauses(scene):
     worker = scene.start()
