@@ -4,6 +4,7 @@ import pytest
 
 from soloq import Limit, Task, TaskFilter, Unique, flow
 from soloq.info import TaskState
+from tests.support.servers import wait_for
 from tests.support.workers import burst
 
 Q, BASE = "default", "asynq:{default}:"
@@ -143,6 +144,47 @@ def test_counting_a_backlog_does_not_read_its_tasks(client, hand, inspector, red
             assert (counted, read < 300) == (expected, True), (where, state, read)
         page, read = reads(redis, lambda: inspector.search(Q, "pending", where))  # noqa: B023
         assert (page.total, len(page), read < 2500) == (2995, 30, True)
+
+
+@pytest.mark.parametrize("where", [ACME, TaskFilter(tag="acme")], ids=["fair key", "tag"])
+def test_counting_a_tenant_does_not_read_its_messages(client, inspector, redis, where):
+    client.enqueue_many([Task("job", bytes(100_000), fair_key="acme", tags="acme", delay=600)] * 100)
+    redis.config_resetstat()
+    assert inspector.count(Q, "scheduled", where) == 100
+    # A script stops after 2 MB of messages, so reading them would take five.
+    assert redis.info("commandstats")["cmdstat_evalsha"]["calls"] < 5
+
+
+@pytest.mark.spoils_store
+def test_a_task_that_has_lost_its_message_is_not_counted(client, inspector, redis):
+    lost, _ = backlog(client, 2, fair_key="acme", tags="acme", delay=600)
+    redis.hdel(f"{BASE}t:{lost.id}", "msg")
+    for where in ACME, TaskFilter(tag="acme"), TaskFilter(fair_key="acme", type="job"):
+        assert inspector.count(Q, "scheduled", where) == 1
+
+
+def test_a_tag_beside_a_fair_key_spares_the_other_tenants_tasks(client, inspector, redis):
+    backlog(client, 2000, fair_key="globex", delay=600)
+    backlog(client, 3, fair_key="acme", tags="acme", delay=600)
+    counted, read = reads(redis, lambda: inspector.count(Q, "scheduled", ACME, tag="acme"))
+    assert counted == 3 and read < 30
+
+
+@pytest.mark.spoils_store
+def test_a_fair_key_finds_the_tasks_that_go_has_failed_kept_or_recovered(client, hand, inspector, redis, go):
+    client.enqueue(Task("job"), task_id="recovered", fair_key="acme")
+    hand.claim()
+    redis.zadd(BASE + "lease", {"recovered": 1})
+    for type in "fail", "skip", "succeed":
+        client.enqueue(Task(type), task_id=type, fair_key="acme", retention=600)
+    go.serve(handlers={"fail": "fail", "skip": "skip"})
+    go.wait_for_runs(3)
+    wait_for(lambda: inspector.count(Q, "active") == 0, "Go to finish")
+    go.shutdown()
+    found = {task.id: task.state for task in inspector.iter_tasks(Q, where=ACME)}
+    assert found == {"recovered": "retry", "fail": "retry", "skip": "archived", "succeed": "completed"}
+    assert inspector.count(Q, where=ACME) == 4
+    assert inspector.apply_all("cancel", Q, where=ACME).done == 2
 
 
 def move_as_go_does(redis, count):

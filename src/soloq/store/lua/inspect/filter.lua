@@ -84,23 +84,37 @@ local CONDITIONS = {
   end },
 }
 
-local function has_tenancy(id, fair_key, tag)
-  local order, tags = unpack(try('HMGET', TASK .. id, 'order', 'tags') or {})
-  return (not fair_key or (order and string.sub(order, 1, -5)) == fair_key)
-    and (not tag or (tags and string.find(tags .. '\n', '\n' .. tag .. '\n', 1, true)))
+local function has_fair_key(id, fair_key)
+  local order = try('HGET', TASK .. id, 'order')
+  return order and string.sub(order, 1, -5) == fair_key
 end
 
--- Returns the task's message if it meets every condition.
-local function matches(id, filter)
-  if (filter.fair_key or filter.tag) and not has_tenancy(id, filter.fair_key, filter.tag) then return false end
+local function has_tag(id, tag)
+  local tags = try('HGET', TASK .. id, 'tags')
+  return tags and string.find(tags .. '\n', '\n' .. tag .. '\n', 1, true)
+end
+
+local function read_message(id)
   local msg = try('HGET', TASK .. id, 'msg')
-  if not msg then return false end
-  budget.spend_on_bytes(#msg)
+  if msg then budget.spend_on_bytes(#msg) end
+  return msg
+end
+
+-- Whether the task meets every condition. Its message is read, and then returned, only if a condition needs it or
+-- the caller `wants_message`.
+local function matches(id, filter, wants_message)
+  if filter.fair_key and not has_fair_key(id, filter.fair_key) then return false end
+  if filter.tag and not has_tag(id, filter.tag) then return false end
+  local msg
   for _, condition in ipairs(CONDITIONS) do
     local wanted = filter[condition[1]]
-    if wanted and not condition[2](msg, wanted, id) then return false end
+    if wanted then
+      msg = msg or read_message(id)
+      if not (msg and condition[2](msg, wanted, id)) then return false end
+    end
   end
-  return msg
+  if wants_message then return msg or read_message(id) end
+  return msg or try('HEXISTS', TASK .. id, 'msg') == 1
 end
 
 return { matches = matches, group_of = group_of }

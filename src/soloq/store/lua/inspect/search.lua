@@ -34,7 +34,7 @@ end
 
 local is_only_counting = request.keep == 0 and has_only_fair_key(request.filter or {})
 local cursor, looked_at, unread = walk.next_batch(function(id)
-  local msg = filter.matches(id, request.filter or {})
+  local msg = filter.matches(id, request.filter or {}, request.by_error)
   if msg then
     count = count + 1
     if #ids < request.keep then append(ids, id) end
