@@ -97,7 +97,8 @@ class SearchMethods(Scoped):
     ) -> Operation[int]:
         """Count the tasks in a state, or those that match.
 
-        Without a filter it reads no task, and with only a tag or a fair key it does not read a backlog.
+        Without a filter it reads no task, and with only a tag it does not read a backlog. With only a fair
+        key it reads one field of each task, except of those that wait for their turn.
 
         The arguments are as for `search`. `tag=` is short for a filter with that tag, and needs no state.
         """
