@@ -119,6 +119,12 @@ def raise_if_refused(task: Task, conflict: EnqueueConflict) -> None:
 def conflict_error(task: Task, queue: str, conflict: EnqueueConflict) -> ConflictError:
     id, state = conflict.id, conflict.state
     if conflict.outcome is Outcome.ID_CONFLICT:
+        if task.options.signal and state == "archived" and not task.options.reuse_id:
+            message = (
+                f"the signal was not sent: run {id!r} in queue {queue!r} has failed or was cancelled, and "
+                "keeps its id. Run it again and repeat the signal, or pass reuse_id=True to replace it."
+            )
+            return TaskIDConflictError(message, id, queue, state)
         if state not in ("archived", "completed"):
             remedy = "pass if_duplicate='return'"
         elif task.options.reuse_id:

@@ -128,6 +128,49 @@ def test_a_run_that_has_ended_knows_its_ids_while_it_has_its_id_or_key(chat, dra
     assert (outcomes, ran) == (["created", "already_signalled"], [message])
 
 
+def test_a_run_that_replaces_another_inherits_its_ids(chat, drain, ran):
+    chat, outcomes = chat.using(task_id="chat"), []
+    for id in "aabcab":
+        outcomes.append(say(chat, id, turns=1, id=id).outcome)
+        drain()
+    assert [each == "created" for each in outcomes] == [True, False, True, True, False, False]
+    # These three meet one run, which reads the first and passes the others on.
+    for id in "def":
+        say(chat, id, turns=1, id=id)
+    drain()
+    assert {say(chat, id, turns=1, id=id).outcome for id in "abcdef"} == {"already_signalled"}
+    assert ran == list("abcdef")
+
+
+def test_only_the_last_500_ids_are_inherited(chat, drain):
+    chat = chat.using(task_id="chat")
+    run = say(chat, "first", turns=1)
+    assert all(run.signal("other", 0, id=n) for n in range(600))
+    drain()
+    run = say(chat, "second", turns=2)
+    assert [run.signal("other", 0, id=n) for n in (599, 100, 99)] == [False, False, True]
+
+
+def test_a_run_that_was_undone_takes_its_signal_again(app, do, drain, ran):
+    @do.workflow
+    async def order() -> None:
+        await do.charge()
+        await do(await flow.signal("ship"))
+
+    do.broken.add("parcel")
+    send = order.using(task_id="order", signal=("ship", "parcel", "event")).enqueue
+    run = send()
+    drain()
+    with pytest.raises(TaskIDConflictError, match=r"signal was not sent.*Run it again"):
+        order.using(task_id="order", signal=("ship", "parcel", "other event")).enqueue()
+    do.broken.clear()
+    app.inspector.run_task("default", "order")
+    drain()
+    assert send().outcome == "signalled"
+    drain()
+    assert (ran, run.info().state) == (["charge", "parcel", "refund", "charge", "parcel"], "completed")
+
+
 @pytest.mark.parametrize("ending", ["fail", "cancel"])
 def test_a_run_that_ends_badly_passes_its_unread_signals_on(chat, drain, ran, ending):
     chat = chat.using(unique=True)
@@ -235,6 +278,8 @@ def test_bad_uses_are_refused(app, chat):
     for id in "", 1.5:
         with pytest.raises(UsageError, match="a signal's id"):
             chat.using(signal=("message", 1, id))
+    with pytest.raises(UsageError, match="task_id= or unique="):
+        say(chat, "no key", id=1)
     with pytest.raises(UsageError, match="plain task"):
         app.task(name="plain")(lambda: None).using(signal=("message", 1))
     with pytest.raises(UsageError, match="group="):

@@ -120,7 +120,7 @@ class RunActions(Actions):
             self.inspector.resume_run(queue, id)
             return _queued(queue, id, steps)
         if any(step.undone or step.state == "succeeded" for step in steps):
-            self._confirm(run, "Run again", f"Run {_name(id)} again?", steps)
+            self._confirm(run, "Run again", f"Start {_name(id)} again?", steps)
         self.inspector.run_task(queue, id, state="archived")
         if run.phase == "undo failed":
             return _done(queue, id, f"Queued {_name(id)} to finish its undoing.")

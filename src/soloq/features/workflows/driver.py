@@ -205,10 +205,6 @@ class _Wake:
         blobs, update = body.sender.update_for(batch)
         if self._attempt.message.error_msg and not (self._is_held or body.journal.failing):
             update.recovers = True
-        if any(
-            type(record) is records.Resumed and record.rewind_to is not None for record in batch.records[:2]
-        ):
-            update.forgets_signal_ids = True
         return blobs, update
 
     async def _note(self, body: Body) -> RunUpdate:

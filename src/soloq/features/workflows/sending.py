@@ -313,6 +313,8 @@ class Sender:
         if self.has_steps_elsewhere:
             update.queues = sorted(journal.open_queues.keys() - {self.queue})
             update.remote = [each.number for each in batch.elsewhere]
+        if any(type(each) is records.Resumed and each.rewind_to is not None for each in batch.records[:2]):
+            update.forgets_signal_ids = True
         if batch.stops:
             update.stops = _ranges(batch.stops, self.queue)
         if batch.next == len(journal.numbered):

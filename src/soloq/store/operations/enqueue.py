@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import msgspec
 
-from soloq.errors import StoreError, StoreFullError
+from soloq.errors import StoreError, StoreFullError, UsageError
 from soloq.info import Outcome
 from soloq.model.options import Options
 from soloq.model.task import Task
@@ -125,6 +125,11 @@ _plans: dict[tuple[str, str, int], _Plan] = {}
 
 def _make_plan(type: str, options: Options) -> _Plan:
     unique = options.unique
+    if options.signal and options.signal[3] and not (unique or options.task_id):
+        raise UsageError(
+            "a signal's id stops a repeat only if that meets the same run, and each of these enqueues "
+            "starts a new one. Give the run a task_id= or unique=, or drop the id."
+        )
     if len(_plans) >= _MOST_PLANS:
         _plans.clear()
     terms = AdmitParams(

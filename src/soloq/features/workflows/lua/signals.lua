@@ -32,6 +32,24 @@ local function forget_ids(run)
   call('HINCRBY', TASK .. run.id, 'signal_era', 1)
 end
 
+-- The fields that give the newest ids of this run to one that replaces it.
+local function ids_to_inherit(id)
+  local count, era = unpack(call('HMGET', TASK .. id, 'signal_ids', 'signal_era'))
+  if not count then return end
+  local slots, names, fields = {}, {}, {}
+  for number = math.max(1, count - MAX_BATCH + 1), count do append(slots, 'signal#' .. number % IDS_KEPT) end
+  local ids = call('HMGET', TASK .. id, unpack(slots))
+  for index = 1, #ids do names[index] = 'signal:' .. ids[index] end
+  for index, seen in ipairs(call('HMGET', TASK .. id, unpack(names))) do
+    if seen == (era or '0') then
+      local at = #fields
+      fields[at + 1], fields[at + 2] = 'signal#' .. at / 4 + 1, ids[index]
+      fields[at + 3], fields[at + 4] = names[index], '0'
+    end
+  end
+  return fields
+end
+
 local function add(run, name, crc, value, id, starter)
   if id then note_id(run, id) end
   local start = '\150' .. cmsgpack.pack('signal', journal.AT, name)
@@ -76,8 +94,10 @@ local function start_or_signal(new_task, msg, is_passed_on)
   local reuse = new_task.reuse
   new_task.signal = nil
   new_task.reuse = reuse or (new_task.chosen and call('HGET', TASK .. new_task.id, 'state') == 'completed')
+  local inherited = new_task.reuse and new_task.chosen and ids_to_inherit(new_task.id)
   local met = admit.task(new_task, msg)
   new_task.signal, new_task.reuse = signal, reuse
+  if inherited and not met then call('HSET', TASK .. new_task.id, 'signal_ids', #inherited / 4, unpack(inherited)) end
   if not met or met[1] == 'replaced' then
     local run = journal.load(met and met[2] or new_task.id, true)
     add(run, name, crc, value, id)
@@ -109,6 +129,10 @@ local function pass_on(run, outcome, state)
     if signal then signals[#signals + 1], numbers[#numbers + 1] = cmsgpack.unpack(signal), number end
   end
   note_read(run, numbers)
+  -- A run that replaces this one would inherit their ids, and take them for repeats.
+  for _, signal in ipairs(new_task.id == run.id and signals or {}) do
+    if signal[4] then call('HDEL', hash, 'signal:' .. signal[4]) end
+  end
   -- Once this run has left.
   on_commit(function()
     for _, signal in ipairs(signals) do

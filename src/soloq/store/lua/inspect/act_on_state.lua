@@ -10,6 +10,7 @@ local tasks = require('lifecycle/tasks')
 local try = require('inspect/try')
 local walk = require('inspect/walk')
 
+local ENDS_TASKS = { archive = true, cancel = true, delete = true }
 local state, group = request.state, request.group
 local reply = { false, 0, 0, 0 }
 
@@ -27,8 +28,8 @@ local function visit(id, take_out)
     return false
   end
   if group and not task.group then task.group = group end
-  if request.action == 'run' then
-    -- A task that fails again at once must not be run twice.
+  if not ENDS_TASKS[request.action] then
+    -- The walk can meet a task again that was moved, or was run and failed at once.
     if call('HGET', hash, 'run_by') == request.token then return true end
     call('HSET', hash, 'run_by', request.token)
   end
