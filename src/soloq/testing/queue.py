@@ -228,7 +228,8 @@ class IsolatedQueue:
                 return
             wait = min(await store.arun(next_timer(self.app)), tick - store_time(store))
             step = min(max(wait, 0), seconds)
-            seconds -= max(step, _ROUNDING)
+            # A timer is rounded up, which must not add up and push the last one past the end.
+            seconds -= max(step - _ROUNDING, _ROUNDING)
             await store.arun(time_travel.advance(store, step + _ROUNDING))
             await store.arun(self._maintain())
 
