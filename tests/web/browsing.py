@@ -37,12 +37,20 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
+def rested(page):
+    """Wait until a press would not be taken for a repeat of the last. The page may still be loading."""
+    page.wait_for_function(
+        "() => document.readyState === 'complete' && performance.now() > (lastPress?.guardedUntil ?? 0)"
+    )
+
+
 def confirm(page, name):
     """Press a button of the dialog, as a new press even if the last one was on the same spot."""
-    page.wait_for_function("() => performance.now() > (lastPress?.guardedUntil ?? 0)")
+    rested(page)
     button(page.locator("dialog"), name).click()
 
 
 def refreshed(page):
     """Wait until the page has dealt with an answer that it asked for after now."""
+    page.wait_for_load_state()
     page.wait_for_function(f"() => latest >= {page.evaluate('latest') + 2}")

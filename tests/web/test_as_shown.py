@@ -9,7 +9,7 @@ from tests.inspector.states import Q, fill, put
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
 from tests.support.workers import serving
-from tests.web.browsing import button, confirm, leave, refreshed
+from tests.web.browsing import button, confirm, leave, refreshed, rested
 
 
 def test_rows_hold_still_under_the_mouse_and_the_message_names_the_queue(app, browse):
@@ -84,7 +84,7 @@ def test_the_selection_outlasts_an_action_that_redis_was_down_for(app, client, s
             button(page, "Archive selected").click()
             expect(page.locator("#toast")).to_contain_text("Redis failed")
         expect(page.locator("#picked output")).to_have_text("3 selected")
-        page.wait_for_function("() => performance.now() > lastPress.guardedUntil")
+        rested(page)
         button(page, "Archive selected").click()
         expect(page.locator("#toast")).to_have_text("Archived 3 tasks in queue “default”.")
         leave(page)

@@ -15,7 +15,7 @@ from soloq.web import Dashboard, Password
 from tests.inspector.states import Q, fill
 from tests.store.test_access import certificate_for
 from tests.support.servers import ClusterSet, SentinelSet, wait_for
-from tests.web.browsing import button, confirm, profile
+from tests.web.browsing import button, confirm, profile, rested
 from tests.web.visitor import Visitor, served
 
 pytestmark = pytest.mark.long
@@ -151,7 +151,7 @@ def test_in_djangos_admin_after_the_session_has_ended_and_without_permission(app
             other_tab.goto(f"{admin}/admin/")
             log_in(other_tab, user)
             other_tab.wait_for_url("**/admin/")
-            page.wait_for_function("() => performance.now() > lastPress.guardedUntil")
+            rested(page)
             button(page, "Pause").click()
             expect(page.locator("#toast")).to_have_text(f"Nothing was done. {why}")
     assert not app.inspector.queue_info(Q).paused

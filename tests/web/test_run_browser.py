@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from soloq import flow
 from tests.support.sample_workflow import Publishing
-from tests.web.browsing import button, confirm
+from tests.web.browsing import button, confirm, rested
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def page(run, browse):
 
 
 def press_send(page):
-    page.wait_for_function("() => performance.now() > (lastPress?.guardedUntil ?? 0)")
+    rested(page)
     button(page, "Send").click()
 
 

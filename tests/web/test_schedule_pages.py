@@ -7,13 +7,13 @@ from soloq import Schedule, Task, Unique
 from soloq.cli import main
 from tests.support.periodic import advance_to, due, tasks
 from tests.support.workers import burst
-from tests.web.browsing import button, confirm
+from tests.web.browsing import button, confirm, rested
 
 SAVE = "Show the next ticks, then save"
 
 
 def press(page, name):
-    page.wait_for_function("() => performance.now() > (lastPress?.guardedUntil ?? 0)")
+    rested(page)
     button(page.locator("main"), name).click()
 
 
