@@ -1,6 +1,7 @@
 """Each test process has one Redis server. After each test its data is audited, and leaks are looked for."""
 
 import logging
+import signal
 import threading
 from functools import partial
 
@@ -23,6 +24,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("shipped_lua"):
         slots.enforce()
+    # Under nohup or in a shell's background, the programs that tests signal would inherit these as ignored.
+    for number, handler in (signal.SIGHUP, signal.SIG_DFL), (signal.SIGINT, signal.default_int_handler):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, handler)
     config.addinivalue_line("markers", "long: `make test` leaves it to `make test-long`")
     config.addinivalue_line("markers", "spoils_store: the test leaves the store inconsistent on purpose")
 
