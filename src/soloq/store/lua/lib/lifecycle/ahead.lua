@@ -2,13 +2,20 @@
 
 local byte, sub = string.byte, string.sub
 -- Protobuf's tags. runtime/message would read the same fields in three passes, and this runs for every task.
-local TYPE, MAX_RETRY, RETRIED = 1 * 8 + 2, 5 * 8, 6 * 8
+local TYPE, PAYLOAD, MAX_RETRY, RETRIED = 1 * 8 + 2, 2 * 8 + 2, 5 * 8, 6 * 8
+-- Tasks of one kind have the same bytes before their payloads, so those are read once.
+local head, head_type, head_max_retry, head_retried = '', nil, 0, 0
 
 -- The type, and how many retries are left. Nothing for a message with a field of an unusual kind.
 local function read(msg)
-  local at, size, its_type, max_retry, retried = 1, #msg, nil, 0, 0
+  local at, size, its_type, max_retry, retried = #head + 1, #msg, head_type, head_max_retry, head_retried
+  local is_new = at == 1 or sub(msg, 1, at - 1) ~= head
+  if is_new then at, its_type, max_retry, retried = 1, nil, 0, 0 end
   while at < size do
     local tag, value, high = byte(msg, at, at + 2)
+    if is_new and tag == PAYLOAD then
+      is_new, head, head_type, head_max_retry, head_retried = false, sub(msg, 1, at - 1), its_type, max_retry, retried
+    end
     if value < 128 then
       at = at + 2
     elseif high and high < 128 then
