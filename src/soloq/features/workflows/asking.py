@@ -10,7 +10,8 @@ import msgspec
 
 from soloq.errors import UsageError
 from soloq.features.workflows import records
-from soloq.features.workflows.journal import Entry, Journal
+from soloq.features.workflows.entry import Entry
+from soloq.features.workflows.journal import Journal
 from soloq.features.workflows.matching import Matcher, describe
 from soloq.features.workflows.records import Asked, Done, Kind, Record, Status
 from soloq.features.workflows.step import Awaited, Step, Wait

@@ -8,7 +8,7 @@ from typing import Any, cast
 from soloq.errors import PayloadError, UsageError
 from soloq.features.workflows import records
 from soloq.features.workflows.asking import PAUSE, SLICE, Asking, Awaiting, Waiting
-from soloq.features.workflows.journal import Entry
+from soloq.features.workflows.entry import Entry
 from soloq.features.workflows.records import Kind, Signal, Status
 from soloq.features.workflows.step import Awaited, Step, Wait
 from soloq.features.workflows.values import signal_crc

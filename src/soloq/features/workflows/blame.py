@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from soloq.errors import TaskFailedError
-from soloq.features.workflows.journal import Entry, Journal
+from soloq.features.workflows.entry import Entry
+from soloq.features.workflows.journal import Journal
 from soloq.features.workflows.records import Repeat
 from soloq.features.workflows.step import Awaited, Cancelled
 

@@ -23,7 +23,8 @@ from soloq.errors import (
 from soloq.features.workflows import records, runs
 from soloq.features.workflows.asking import SLICE, Waiting
 from soloq.features.workflows.bodies import Bodies, Body, watch_bodies
-from soloq.features.workflows.journal import Entry, Journal, error_of
+from soloq.features.workflows.entry import Entry, error_of
+from soloq.features.workflows.journal import Journal
 from soloq.features.workflows.matching import Matcher
 from soloq.features.workflows.records import Header, Record, Started
 from soloq.features.workflows.replay import Replay, Restarting

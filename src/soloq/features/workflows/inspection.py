@@ -9,7 +9,8 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple, cast, get_args
 
 from soloq.errors import TaskNotFoundError
-from soloq.features.workflows.journal import Entry, Journal, error_of
+from soloq.features.workflows.entry import Entry, error_of
+from soloq.features.workflows.journal import Journal
 from soloq.features.workflows.records import Signal
 from soloq.features.workflows.runs import preview, read_run
 from soloq.features.workflows.timeline import (

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from soloq.errors import RunHeldError
-from soloq.features.workflows.journal import Entry, Journal
+from soloq.features.workflows.entry import Entry
+from soloq.features.workflows.journal import Journal
 from soloq.features.workflows.records import Kind
 from soloq.features.workflows.step import Step
 

@@ -23,7 +23,7 @@ from soloq.features.workflows.asking import (
 )
 from soloq.features.workflows.awaits import Await
 from soloq.features.workflows.blame import Blame
-from soloq.features.workflows.journal import Entry, error_of
+from soloq.features.workflows.entry import Entry, error_of
 from soloq.features.workflows.matching import describe
 from soloq.features.workflows.step import Awaited, Cancelled, DeadlineExceeded, Restart, Step, Wait
 from soloq.model.task import Task

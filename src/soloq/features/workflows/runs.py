@@ -10,7 +10,8 @@ import msgspec
 
 from soloq.errors import DuplicateTaskError, PayloadError, TaskNotFoundError, TaskStateError, UsageError
 from soloq.features.workflows import jobs
-from soloq.features.workflows.journal import Entry, Journal
+from soloq.features.workflows.entry import Entry
+from soloq.features.workflows.journal import Journal
 from soloq.features.workflows.records import Choice, Header, pack
 from soloq.features.workflows.values import UNDOS_NEED_KEY, encode_signal, signal_crc, signal_id_text
 from soloq.info import TaskInfo, TaskState

@@ -18,7 +18,7 @@ from soloq.errors import StoreError, UsageError
 from soloq.features.workflows import records
 from soloq.features.workflows import store as steps
 from soloq.features.workflows.asking import Outgoing, size_error
-from soloq.features.workflows.journal import Entry
+from soloq.features.workflows.entry import Entry
 from soloq.features.workflows.replay import Replay
 from soloq.features.workflows.step import Step
 from soloq.features.workflows.store import RunUpdate

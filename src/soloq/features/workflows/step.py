@@ -21,7 +21,7 @@ from soloq.model.task import Task, trusted_task
 from soloq.model.unique import Unique
 
 if TYPE_CHECKING:
-    from soloq.features.workflows.journal import Entry
+    from soloq.features.workflows.entry import Entry
     from soloq.features.workflows.records import Kind
     from soloq.features.workflows.replay import Replay
 
