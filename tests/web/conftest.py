@@ -28,6 +28,12 @@ def browser():
         yield playwright.chromium.launch(executable_path=program, args=QUIET.split())
 
 
+def is_usual(message, expected):
+    """A page may refresh just after its subject was deleted, but no asset may be missing."""
+    is_gone = "status of 404" in message.text and "/static/" not in message.location["url"]
+    return is_gone or expected in message.text
+
+
 @pytest.fixture
 def browse(browser, app):
     """Opens the dashboard, mounted behind a password. Any complaint of the browser's fails the test."""
@@ -43,7 +49,7 @@ def browse(browser, app):
         )
         page = context.new_page()
         page.add_init_script(QUICK_REFRESH)
-        page.on("console", lambda message: expected in message.text or complaints.append(message.text))
+        page.on("console", lambda message: is_usual(message, expected) or complaints.append(message.text))
         page.on("pageerror", complaints.append)
         page.on("dialog", lambda dialog: complaints.append(dialog.message) or dialog.dismiss())
         page.goto(path)

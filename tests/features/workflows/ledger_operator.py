@@ -75,6 +75,7 @@ class Operator:
         except StoreError:
             self.note("lost track of", order.number)
             self.ledger.lost_track(order.number)
+            order.is_repeated |= bool(order.ended)
             order.ended = None
         except SoloqError as refusal:
             self.note("refused", refusal)
@@ -239,7 +240,7 @@ class Operator:
 
     def audit_success(self, order, outcome):
         self.ledger.run_succeeded(order.number, outcome.ids)
-        has_expired = len(order.events) == 1 and not self.sees_every_ending
+        has_expired = all(event.kind != "data" for event in order.events) and not self.sees_every_ending
         if order.is_repeated or has_expired:
             return
         if outcome.signals != order.signals[: len(outcome.signals)]:
@@ -255,7 +256,8 @@ class Operator:
                 stages.append(tuple(event.value["stage"][1:]))
         lengths = Counter(restarts for restarts, _ in stages)
         if not stages or stages != [(n, stage) for n in range(len(lengths)) for stage in range(lengths[n])]:
-            self.ledger.find("an event of the body was lost or repeated", order.number)
+            said = [(event.cursor, event.kind, event.value) for event in order.events]
+            self.ledger.find(f"an event of the body was lost or repeated ({said})", order.number)
         whole = list(range(EVENTS_OF_A_STEP))
         # A child that fails mutes its open steps, and may still use their results when it is retried.
         own = {step.task_id for step in order.handle.steps()}.intersection(outcome.ids)

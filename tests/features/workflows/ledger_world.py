@@ -137,12 +137,13 @@ class World(Operator):
             Hand(self.store, queue).run_maintenance()
 
     async def wind_down(self):
-        """With no more faults, and each version of the code in turn, every run must come to a clean end."""
+        """With no more faults, and each version of the code, every run must come to a clean end."""
         self.is_calm = True
         self.note("wind down")
-        for turn in range(200):
+        for _ in range(200):
             self.wait(min(self.store.run(next_timer(self.app)), 3600) + 0.01)
-            await self.start_worker(0, Code(new_step_every=turn % 2))
+            # At random, since two held runs that wake in turn could each meet only the other's code.
+            await self.start_worker(0, Code(new_step_every=self.chance.randrange(2)))
             while await self.workers[0][0].run_one_task():
                 pass
             self.audit()
