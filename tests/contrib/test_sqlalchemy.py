@@ -76,6 +76,38 @@ def test_an_abandoned_transaction_leaves_no_task_and_no_lock(session, ship, redi
     assert redis.keys() == []
 
 
+@pytest.mark.parametrize("mode", ["conditional_savepoint", "rollback_only", "create_savepoint"])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "add enqueue flush",
+        "add flush enqueue",
+        "add enqueue",
+        "read add enqueue",
+        "add enqueue rollback",
+        "enqueue rollback",
+        "add enqueue flush rollback",
+    ],
+)
+def test_in_an_outer_transaction_a_closed_session_keeps_its_task_just_if_it_keeps_its_data(
+    engine, ship, mode, steps
+):
+    with engine.connect() as connection:
+        connection.execute(text("delete from orders"))
+        with Session(connection, join_transaction_mode=mode) as session:
+            own = {
+                "add": lambda: session.add(Order(id=1)),
+                "enqueue": lambda: enqueue_on_commit(session, ship, 1),
+                "read": lambda: session.get(Order, 2),
+            }
+            for step in steps.split():
+                (own.get(step) or getattr(session, step))()
+        connection.commit()
+        counts = [connection.scalar(text(f"select count(*) from {t}")) for t in ("orders", "soloq_outbox")]
+    is_kept = "flush" in steps and "rollback" not in steps and mode != "create_savepoint"
+    assert counts == [is_kept, is_kept]
+
+
 def test_a_commit_that_fails_enqueues_nothing(session, ship, redis):
     session.execute(text("insert into orders values (1)"))
     session.add(Order(id=1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any, ParamSpec, TypeAlias, Unpack, overload
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, Engine, event
-from sqlalchemy.exc import UnboundExecutionError
+from sqlalchemy.exc import DBAPIError, UnboundExecutionError
 from sqlalchemy.orm import Session, SessionTransaction
 
 from soloq.app.function import Enqueuer
@@ -27,6 +28,8 @@ from soloq.model.options import TaskOptions
 from soloq.model.task import Task
 from soloq.store.connection.operation import Operation
 from soloq.store.store import Store
+
+log = logging.getLogger("soloq")
 
 P = ParamSpec("P")
 
@@ -60,6 +63,8 @@ def enqueue_on_commit(session: AnySession, target: Any, /, *args: Any, **kwargs:
     batch = _batch_of(transaction)
     place = _place_for(session, batch, deferred.client)
     batch.waiting.append((place, place[0].outbox.stage(deferred.task).row))
+    if isinstance(place[1], Connection) and not batch.awaits_flush:
+        batch.awaits_flush = bool(session.new or session.deleted or session.dirty)
     if transaction.is_active:
         _write_if_committing(session, transaction)
 
@@ -75,6 +80,8 @@ class _Batch:
     commits_begun: int = 0
     """Its own commit, and those of the transactions around it that began while it was open."""
     committed: bool = False
+    awaits_flush: bool = False
+    """Whether changes that came before its tasks have yet to reach a connection of the user's."""
 
 
 # Not in `session.info`, which belongs to the user, who may copy or clear it.
@@ -151,6 +158,12 @@ def _on_begin(session: Session, transaction: SessionTransaction, connection: Con
         _batch_of(transaction).engines.append(connection.engine)
 
 
+@event.listens_for(Session, "after_flush")
+def _on_flush(session: Session, _: object) -> None:
+    if transaction := session.get_transaction():
+        _batch_of(transaction).awaits_flush = False
+
+
 @event.listens_for(Session, "before_commit")
 def _before_commit(session: Session) -> None:
     if transaction := _innermost(session):
@@ -172,14 +185,34 @@ def _on_commit(session: Session) -> None:
 @event.listens_for(Session, "after_transaction_end")
 def _on_end(session: Session, transaction: SessionTransaction) -> None:
     batch = _batches.pop(transaction, None)
-    if batch is None or not batch.committed:
+    if batch is None:
         return
-    if not transaction.nested:
+    if not batch.committed:
+        if batch.waiting and not transaction.nested:
+            _leave_to_outer_transaction(session, batch)
+    elif not transaction.nested:
         _send(session, batch)
     elif outer := _innermost(session):
         _batch_of(outer).waiting += batch.waiting
         _batch_of(outer).commits_begun += batch.commits_begun - 1
         _write_if_committing(session, outer)
+
+
+def _leave_to_outer_transaction(session: Session, batch: _Batch) -> None:
+    """Closing a session does not undo what it flushed in a transaction that it joined, so its tasks stay."""
+    mode = session.join_transaction_mode
+    batch.waiting = [
+        ((database, bind), row)
+        for (database, bind), row in batch.waiting
+        if isinstance(bind, Connection) and bind.engine in batch.engines and bind.in_transaction()
+        if mode == "rollback_only" or (mode == "conditional_savepoint" and not bind.in_nested_transaction())
+    ]
+    if not batch.awaits_flush:
+        try:
+            _write(batch, lambda bind: bind)
+        except DBAPIError as error:
+            # Raising it would hide the error that broke the transaction, and closed the session.
+            log.warning("a session was closed with no commit, and its tasks were not saved: %s", error.orig)
 
 
 def _send(session: Session, batch: _Batch) -> None:
