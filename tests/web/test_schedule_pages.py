@@ -75,6 +75,16 @@ def test_a_schedule_is_created_paused_run_backfilled_edited_and_deleted_in_a_bro
     expect(page.locator("main")).to_contain_text("No schedules")
 
 
+def test_a_form_does_not_undo_an_edit_that_was_saved_since_it_was_opened(app, browse):
+    app.inspector.save_schedule(Schedule("@daily", Task("t"), name="s", tz="Europe/Paris"))
+    page = browse("scheduleform?id=s", expected="status of 4")
+    page.fill("#schedule-jitter", "10m")
+    app.inspector.save_schedule(newer := Schedule("@daily", Task("t"), name="s", tz="Asia/Tokyo"))
+    press(page, SAVE)
+    expect(page.locator("#toast")).to_contain_text("was changed or deleted meanwhile")
+    assert app.inspector.load_schedule("s") == newer
+
+
 def test_the_list_is_searched_by_name_and_leads_to_the_overdue(app, advance, visitor):
     advance_to(app, 86400, 1)
     for n in range(60):
@@ -116,5 +126,10 @@ def test_each_call_has_its_command(app, url):
     app.inspector.save_schedule(Schedule("@daily", report.using(unique=Unique.latest()).task(), name="s"))
     cron("save", "s", "@hourly", "--queue", "other")
     assert app.inspector.load_schedule("s").task.options.unique == Unique.latest()
+    assert "no longer has these options: unique." in cron("save", "s", "-t", "report", "--payload", "{}")
+    cron("save", "s", "--tz", "Europe/Paris", "--end", "2039-10-30T01:30Z")
+    cron("save", "s", "--jitter", "1m")
+    assert app.inspector.load_schedule("s").end.astimezone(UTC) == datetime(2039, 10, 30, 1, 30, tzinfo=UTC)
+    assert "until Sun 2039-03-27 03:30 CEST" in cron("pause", "s", "--until", "2039-03-27T02:30")
     cron("delete", "s")
     cron("delete", "s", code=3)

@@ -55,7 +55,8 @@ def detail(request: DashboardRequest) -> Response:
 def form(request: DashboardRequest) -> Response:
     schedule = request.inspector.load_schedule(request.query["id"]) if "id" in request.query else None
     values = presentation.form_values(schedule) if schedule else {}
-    return request.page("schedule_form.html", "schedules", schedule=schedule, values=values, zones=_zones())
+    shown = {"schedule": schedule, "values": values, "seen": schedule and presentation.form_version(schedule)}
+    return request.page("schedule_form.html", "schedules", zones=_zones(), **shown)
 
 
 @cache

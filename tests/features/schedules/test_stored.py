@@ -567,3 +567,37 @@ def test_bad_input_is_refused(app, act, error, hint):
     with pytest.raises(error, match=hint):
         act(app.inspector)
     assert app.inspector.schedules() == before
+
+
+@pytest.mark.parametrize("meanwhile", ["edit", "delete"])
+@pytest.mark.parametrize("is_late", [False, True])
+def test_an_edit_undoes_no_change_since_its_schedule_was_loaded(app, monkeypatch, meanwhile, is_late):
+    inspector, other = app.inspector, Schedule("@weekly", Task("t"), name="s")
+    inspector.save_schedule(Schedule("@daily", Task("t"), name="s"))
+    assert inspector.save_schedule(
+        Schedule("@hourly", Task("t"), name="s"), replace=inspector.load_schedule("s")
+    )
+    loaded, locate = inspector.load_schedule("s"), changes.locate
+
+    def change():
+        inspector.save_schedule(other) if meanwhile == "edit" else inspector.delete_schedule("s")
+
+    def locate_and_change(*arguments):
+        found = yield from locate(*arguments)
+        change()
+        return found
+
+    monkeypatch.setattr(changes, "locate", locate_and_change) if is_late else change()
+    with pytest.raises((UsageError, ScheduleNotFoundError), match=r"meanwhile|has no schedule"):
+        inspector.save_schedule(Schedule("@yearly", Task("t"), name="s"), replace=loaded)
+    assert [each.spec for each in inspector.schedules()] == ["@weekly"] * (meanwhile == "edit")
+
+
+def test_a_backfill_leaves_the_tick_that_waits_out_its_jitter(app, add, midnight, hours, advance):
+    assert add(jitter=HOUR / 2).offset > 60
+    advance_to(app, HOUR, 1)
+    since = datetime.fromtimestamp(midnight + HOUR - 1, UTC)
+    assert app.inspector.backfill_schedule("s", since, since + timedelta(days=1)) == []
+    advance(HOUR / 2)
+    due(app)
+    assert hours().count(1) == 1

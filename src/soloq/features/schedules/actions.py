@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
 from typing import Annotated, Any
 
@@ -10,10 +11,12 @@ import msgspec
 from soloq.actions import PAGES_ONLY, Actions, Caution, Done, Question, Seconds
 from soloq.errors import ScheduleNotFoundError, UsageError
 from soloq.features.schedules import cron
-from soloq.features.schedules.presentation import form_values, tick_text
+from soloq.features.schedules.changes import outdated_error
+from soloq.features.schedules.presentation import form_values, form_version, tick_text
 from soloq.features.schedules.schedule import Schedule
 from soloq.info import Outcome
 from soloq.model import typed_input, validation
+from soloq.model.options import DEFAULTS
 from soloq.model.task import Task
 from soloq.presentation import display
 from soloq.presentation.actions import quoted
@@ -41,12 +44,15 @@ class ScheduleActions(Actions):
         jitter: Annotated[str | None, "Enqueue later by a fixed part of this, such as 10m."] = None,
         grace: Annotated[str | None, "Skip a tick that is later than this."] = None,
         form: Annotated[str | None, PAGES_ONLY] = None,
+        seen: Annotated[str | None, PAGES_ONLY] = None,
     ) -> Done:
         """Create a stored schedule, or change one.
 
         What you leave out stays as it is. An empty value, as in --end "", removes a setting.
         """
         old = None if form == "new" else self._existing(name, must_exist=form == "edit")
+        if old and seen and seen != form_version(old):
+            raise outdated_error(name)
         # A form sends no empty field, and shows every setting.
         texts = form_values(old) if old and not form else {}
         given = {"spec": spec, "tz": tz, "start": start, "end": end, "jitter": jitter, "grace": grace}
@@ -69,6 +75,10 @@ class ScheduleActions(Actions):
         if unique and not task.options.unique:
             task = task.using(unique=True)
         settings: dict[str, Any] = {f: _time(texts[f], zone) for f in ("start", "end") if texts.get(f)}
+        for field, text in form_values(old).items() if old and zone == old.tz else ():
+            # Its text cannot say which of a repeated hour's two moments it is.
+            if field in settings and settings[field] == _time(text, zone):
+                settings[field] = getattr(old, field)
         settings |= {f: typed_input.duration(texts[f]) for f in ("jitter", "grace") if texts.get(f)}
         schedule = Schedule(texts["spec"], task, name=name.strip(), tz=zone or UTC, **settings)
         ticks = "; ".join(map(tick_text, schedule.upcoming(5)))
@@ -76,7 +86,12 @@ class ScheduleActions(Actions):
         if form:
             title = f"Save schedule {quoted(schedule.name)}?"
             self.ask(Question("Save", title, effect, self._unhandled(task), False, caution=Caution.CLICK))
-        changed = self.inspector.save_schedule(schedule, replace=form != "new")
+        elif old and (dropped := _dropped_options(old.task, task)):
+            title = f"Replace the task of schedule {quoted(schedule.name)}?"
+            warning = f"It loses these options: {dropped}. To keep them, save it from code."
+            self.ask(Question("Replace", title, warning=warning, caution=Caution.PERSON))
+            effect = f"Its task no longer has these options: {dropped}. {effect}"
+        changed = self.inspector.save_schedule(schedule, replace=old or form != "new")
         said = f"Saved schedule {quoted(schedule.name)}{'' if changed else ', with no change'}."
         return self._done(schedule.name, said if form else f"{said} {effect}")
 
@@ -163,6 +178,14 @@ class ScheduleActions(Actions):
         return Done(f"Forgot schedule {quoted(name)}.", {"id": name, "forgotten": True})
 
 
+def _dropped_options(old: Task, new: Task) -> str:
+    return ", ".join(
+        option
+        for option, default in msgspec.structs.asdict(DEFAULTS).items()
+        if getattr(new.options, option) == default != getattr(old.options, option)
+    )
+
+
 def _payload(text: str | None) -> bytes:
     payload = (text or "").encode(errors="surrogateescape")
     if payload.lstrip().startswith(b"{"):
@@ -179,4 +202,10 @@ def _time(text: str, zone: tzinfo | None) -> datetime:
     except ValueError:
         example = "2030-01-31, 2030-01-31T09:00 or 2030-01-31T09:00Z"
         raise UsageError(f"{validation.brief(text)} is not a time: write it like {example}") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=zone or UTC)
+    if moment.tzinfo:
+        return moment
+    moment = moment.replace(tzinfo=zone or UTC)
+    # By way of UTC, a time that the clocks skip becomes one that exists.
+    with suppress(OverflowError):
+        moment = moment.astimezone(UTC).astimezone(moment.tzinfo)
+    return moment

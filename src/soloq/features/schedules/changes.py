@@ -82,12 +82,18 @@ def _timing_fields(schedule: Schedule, moment: int) -> dict[str, object]:
     return {"at": moment, "next": schedule.timing.after(moment), "offset": round(schedule.offset * 1000)}
 
 
-def save(store: Store, schedule: Schedule, *, replaces: bool) -> Operation[bool]:
+def save(store: Store, schedule: Schedule, *, replaces: bool | Schedule) -> Operation[bool]:
     """Returns whether that changed anything."""
     name, queue, packed = schedule.name, schedule.task.options.queue, definition.encode(schedule)
     yield from hash_tags.check_names(store.link, store.queue_key(queue), [name])
     yield from require_room(store, queue, [packed])
-    change = _Change(*(yield from _index(store, "save", name, packed, queue=queue, replaces=replaces)))
+    request = {"queue": queue, "replaces": bool(replaces), "version": None}
+    if isinstance(replaces, Schedule):
+        stored = yield from locate(store, name)
+        request["version"] = stored.version if stored.schedule == replaces else 0
+    change = _Change(*(yield from _index(store, "save", name, packed, **request)))
+    if change.status == b"outdated":
+        raise outdated_error(name)
     if change.status == b"declared":
         raise declared_error(name, "Choose another name")
     if change.status == b"exists":
@@ -103,6 +109,14 @@ def delete(store: Store, name: str) -> Operation[bool]:
         raise declared_error(name, "Pause it")
     yield from _apply(store, name, change)
     return change.status == b"changed"
+
+
+def outdated_error(name: str) -> UsageError:
+    """The refusal of an edit that would undo someone else's."""
+    return UsageError(
+        f"the schedule {name!r} was changed or deleted meanwhile, so nothing was saved. "
+        "Look at it again, and repeat your edit."
+    )
 
 
 def declared_error(name: str, remedy: str) -> UsageError:

@@ -77,14 +77,15 @@ class ScheduleMethods(Scoped):
         return inspection.entry(self.store, checks.name("entry_id", entry_id))
 
     @operation
-    def save_schedule(self, schedule: Schedule, *, replace: bool = True) -> Operation[bool]:
+    def save_schedule(self, schedule: Schedule, *, replace: bool | Schedule = True) -> Operation[bool]:
         """Store a schedule in Redis, where any worker of its queue ticks it. Returns False if it was equal.
 
         A save changes no pause, and loses or doubles no tick. A name that code declares is refused.
 
         Args:
             schedule: It needs a `name`. With no `tz`, it gets the app's through `app.inspector`, or else UTC.
-            replace: Whether it may replace the stored schedule of that name.
+            replace: Whether it may replace the stored schedule of that name. For an edit, give the one from
+                `load_schedule`: the save is then refused if someone has changed or deleted that since.
         """
         if not isinstance(schedule, Schedule) or not schedule.is_named:
             raise UsageError(f"expected a Schedule with a name=, not {validation.brief(schedule)}")
@@ -161,7 +162,8 @@ class ScheduleMethods(Scoped):
         first, last = (round(validation.timestamp(*each) * 1000) for each in [("start", start), ("end", end)])
         if last <= first:
             raise UsageError(f"a backfill's end, {end}, must be after its start, {start}")
-        last = min(last, int((yield from now(self.store)) * 1000))
+        # A tick that still waits out its jitter is the schedule's to enqueue.
+        last = min(last, int(((yield from now(self.store)) - schedule.offset) * 1000))
         timing, tick, ticks = cron.parse(schedule.spec, schedule.tz or UTC), first - 1, list[int]()
         while (tick := timing.after(tick)) < last:
             if len(ticks) == LARGEST_BACKFILL:

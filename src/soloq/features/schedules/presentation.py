@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from datetime import datetime
 from typing import TYPE_CHECKING
+from zlib import crc32
 
 from soloq.features.schedules.values import ScheduleEntry
 from soloq.model.durations import duration_text
@@ -54,3 +55,8 @@ def form_values(schedule: Schedule) -> dict[str, str]:
         if moment := getattr(schedule, field):
             values[field] = moment.astimezone(schedule.tz).replace(tzinfo=None).isoformat("T", "milliseconds")
     return values | {f: duration_text(s) for f in ("jitter", "grace") if (s := getattr(schedule, f))}
+
+
+def form_version(schedule: Schedule) -> str:
+    """Changes whenever the edit form would show something else."""
+    return f"{crc32(repr(form_values(schedule)).encode()):x}"

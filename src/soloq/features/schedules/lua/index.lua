@@ -52,6 +52,7 @@ function actions.save()
     if exists and not request.replaces then return reply('exists') end
     local new_digest = redis.sha1hex(ARGV[2])
     if new_digest == digest then return reply('same') end
+    if request.version and (not exists or request.version ~= tonumber(version)) then return reply('outdated') end
     call('ZADD', NAMES, 0, name)
     return begin(new_digest, request.queue, ARGV[2])
   end)
