@@ -32,6 +32,20 @@ def test_in_every_state_a_counted_task_is_reached_wherever_it_has_moved(inspecto
     assert (result.done, result.moved, inspector.queue_info(Q).size) == (2, 1, 1)
 
 
+def test_a_task_that_starts_and_fails_during_the_count_is_counted(inspector, client, hand):
+    client.enqueue(Task("t"), fair_key="acme")
+    calls = []
+
+    def fail_it_late(done, total):
+        calls.append(done)
+        # By now the active tasks and the retries have been read.
+        if len(calls) == 2:
+            hand.retry(*hand.claim(), seconds=600)
+
+    counted = inspector.select("cancel", Q, where=TaskFilter(fair_key="acme"), progress=fail_it_late)
+    assert inspector.apply_all("cancel", Q, where=TaskFilter(fair_key="acme"), only=counted).done == 1
+
+
 def test_a_count_serves_one_action_and_an_empty_one_reaches_nothing(inspector, client):
     client.enqueue(Task("t"), delay=600)
     none, one = (inspector.select("archive", Q, state) for state in ("pending", "scheduled"))

@@ -17,6 +17,7 @@ from soloq.store.script import Script
 from soloq.store.store import Store
 
 _SELECT = Script("inspect/select")
+_ENDED = TaskState.ARCHIVED, TaskState.COMPLETED
 _KEPT_FOR_ANSWER, _KEPT_FOR_ACTION = 600, 3600
 
 
@@ -48,8 +49,10 @@ def select(
     progress: OnProgress | None,
 ) -> Operation[Selection]:
     sizes, shared = yield from scope(store, queue, action, state, group, where)
-    token, count, seen, total = secrets.token_hex(8), 0, 0, sum(sizes.values())
-    for each, name in sizes:
+    # Tasks go on starting and failing, and one that moves to a place already read is found on a second lap.
+    places = [place for place in sizes if not state and place[0] not in (None, *_ENDED)] + list(sizes)
+    token, count, seen, total = secrets.token_hex(8), 0, 0, sum(sizes[place] for place in places)
+    for each, name in places:
         request = shared | given(state=each and each.value, group=name, token=token, kept=_KEPT_FOR_ANSWER)
         cursor: list[bytes] | None = []
         while cursor is not None:
