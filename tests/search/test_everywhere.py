@@ -185,7 +185,9 @@ def test_a_cancelled_task_is_not_in_the_group_of_its_last_error(client, hand, in
     assert cancelled.info().ended == "cancelled"
 
 
-@pytest.mark.parametrize("typed", ["#1042", "order 1042", "Order #1042?", "1042, order"])
+@pytest.mark.parametrize(
+    "typed", ["#1042", "order 1042", "Order #1042?", "1042, order", "order:1042", "order=1042"]
+)
 def test_words_may_stand_apart_in_a_task_or_a_key(client, inspector, typed):
     client.enqueue(Task("job", b'{"order":1042}'), task_id="it", unique=True)
     client.enqueue(Task("job", b'{"order":10425}'), unique=True)

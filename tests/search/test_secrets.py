@@ -11,7 +11,7 @@ import pydantic
 import pytest
 from pydantic import SecretStr
 
-from soloq import PayloadError, Task, Unique, flow
+from soloq import PayloadError, Task, Unique, current, flow
 from soloq.features.limits.values import digest_and_label
 from soloq.model.secrets import MARK, STARS, masked, scrubbed
 from tests.support.workers import burst
@@ -169,11 +169,23 @@ def test_a_secret_of_any_type_can_be_a_parameter(app):
     )
 
 
-@pytest.mark.parametrize("secret", ["hunter2", "hunter two/+=", 'hunter"é\\', "hunter\n2"])
+@pytest.mark.parametrize("secret", ["hunter2", "hunter two/+=", 'hunter"é\\', "hunter\n2", "hunter'é"])
 def test_an_error_loses_each_spelling_of_a_secret(secret):
     payload = Task.json("job", {"key": SecretStr(secret)}).payload
-    for error in f"bad key {secret}", f"bad key {secret!r}", f"401 for /?{urlencode({'key': secret})}&n=1":
+    body = json.dumps({"key": secret})
+    quoted = secret, repr(secret), repr(secret.encode()), body, repr({"body": body}), repr(body.encode())
+    for error in *(f"bad key {each}" for each in quoted), f"401 for /?{urlencode({'key': secret})}&n=1":
         assert (STARS in scrubbed(error, payload), "hunter" in scrubbed(error, payload)) == (True, False)
+
+
+def test_a_progress_message_shows_no_secret(app):
+    @app.task(retention=60)
+    def log_in(password: SecretStr) -> None:
+        current().progress(1, message=f"trying {password.get_secret_value()}")
+
+    handle = log_in.enqueue(SecretStr(SECRET))
+    burst(app)
+    assert handle.info().progress.message == f"trying {STARS}"
 
 
 def test_a_short_secret_spoils_no_longer_number():

@@ -6,6 +6,7 @@ so it also reaches their copies: a run's journal, a heartbeat, a schedule's entr
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -87,6 +88,15 @@ def concealed(text: str, payload: bytes) -> str:
     return text
 
 
+def _escaped(texts: set[str]) -> set[str]:
+    """As they stand inside JSON, or the repr of a string or of bytes. Beside a ", a repr escapes each '."""
+    found = {json.dumps(text, ensure_ascii=only)[1:-1] for text in texts for only in (True, False)}
+    for text in texts:
+        found |= {repr(text)[1:-1], repr(text.encode())[2:-1]}
+        found |= {repr(text + '"')[1:-2], repr(text.encode() + b'"')[2:-2]}
+    return found
+
+
 def scrubbed(error: str, payload: bytes) -> str:
     """A task's error or traceback, with stars where it quotes a secret of the task's payload."""
     if MARK not in payload:
@@ -98,7 +108,8 @@ def scrubbed(error: str, payload: bytes) -> str:
         # A payload that was edited by hand may not be JSON.
         with suppress(msgspec.DecodeError):
             value = str(msgspec.json.decode(stored))
-            spellings |= {value, repr(value)[1:-1], quote(value), quote(value, safe=""), quote_plus(value)}
+            spellings |= {value, quote(value), quote(value, safe=""), quote_plus(value)}
+            spellings |= _escaped({value} | _escaped({value}))
     error = _REFUSED_INPUT.sub(f"input_value={STARS}", error)
     for spelling in sorted(filter(str.strip, spellings), key=len, reverse=True):
         if len(spelling) >= _SHORT_SECRET:

@@ -12,6 +12,7 @@ _AFTER_JSON_KEY = re.compile(r'":\s*')
 _QUOTED = re.compile(r"""["'`“”‘’]+(.*?)["'`“”‘’]+[,.;]?""", re.DOTALL)  # noqa: RUF001
 _SHORTENED_ID = re.compile(r"(.+?)(?:…|\.\.\.)(.*)", re.DOTALL)
 _LITERAL = re.compile(r"""["`“”{]|^\s*['‘]""")  # noqa: RUF001
+_WORD_GAP = re.compile(r"\s+|(?<=[^\W\d])[:=](?=\d)")
 _MOST_WORDS = 8
 _GO_ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
 
@@ -43,10 +44,10 @@ def stored_spellings(text: str) -> list[str]:
 def text_request(typed: str) -> dict[str, Any]:
     """What a search box sends to Lua: the text, and the words that may instead stand apart.
 
-    So "order #1042" finds `{"order":1042}`. Text in quotes, and JSON, has to match as it is.
+    So "order #1042" and "order:1042" find `{"order":1042}`. Text in quotes, and JSON, has to match as it is.
     """
     text = unquoted(typed)
-    words = list(dict.fromkeys(filter(None, (word.strip("#,.:;()?!") for word in text.split()))))
+    words = list(dict.fromkeys(filter(None, (word.strip("#,.:;()?!") for word in _WORD_GAP.split(text)))))
     if _LITERAL.search(typed) or not 0 < len(words) <= _MOST_WORDS or words == [text]:
         return {"text": stored_spellings(text)}
     # The word that is likely the rarest goes first, since the first one missing ends the check.

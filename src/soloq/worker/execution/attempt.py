@@ -22,6 +22,7 @@ from soloq.client.prepare import REPLAY
 from soloq.errors import PayloadError, UsageError
 from soloq.info import Progress
 from soloq.model import validation
+from soloq.model.secrets import scrubbed
 from soloq.model.task import Task
 from soloq.store import messages
 from soloq.store.attempt_outcome import AttemptOutcome
@@ -297,7 +298,11 @@ class Attempt(TaskContext):
         for number in (done,) if total is None else (done, total):
             if isinstance(number, bool) or not isinstance(number, int | float) or not isfinite(number):
                 raise UsageError(f"progress takes finite numbers, not {validation.brief(number)}")
-        text = valid_text(str(message)[:_LONGEST_PROGRESS_MESSAGE])
+        text = (
+            valid_text(scrubbed(str(message), self.message.payload)[:_LONGEST_PROGRESS_MESSAGE])
+            if message != ""
+            else ""
+        )
         self.progress_json = msgspec.json.encode(Progress(float(done), total and float(total), text)).decode()
         self.claim.worker_context.on_report(self)
 
