@@ -45,6 +45,15 @@ def test_an_outage_fails_readiness_but_not_liveness_at_the_start_and_later(scene
         assert worker.stop() == 0
 
 
+def test_a_process_that_only_finishes_its_tasks_is_not_ready(scene):
+    get = prober(scene.start("--http=127.0.0.1:0", "--max-tasks-per-process=1"))
+    wait_for(lambda: get("/readyz")[0] == 200, "readiness")
+    scene.running("polite")
+    wait_for(lambda: get("/readyz") == (503, "no worker process is serving\n"), "the end of readiness")
+    scene.release()
+    wait_for(lambda: get("/readyz")[0] == 200, "its successor")
+
+
 def test_metrics_are_summed_over_the_processes_and_outlast_them(scene):
     worker = scene.start("--http=0", "--processes=2", "--concurrency=1")
     get = prober(worker)

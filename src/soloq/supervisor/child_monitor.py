@@ -67,6 +67,8 @@ class ChildMonitor(threading.Thread):
             renewed_at=min((attempt.renewed_at for attempt in running if attempt.is_exclusive), default=None),
             oldest_claim=min((attempt.claim.local_time for attempt in running), default=None),
         )
+        if self._worker is not None and (engine := self._worker.engine) is not None:
+            alive.is_spent = engine.exchanger.is_spent
         if self._timings is not None and (last or monotonic() >= self._metrics_at):
             self._metrics_at = monotonic() + _METRICS_EVERY
             alive.metrics = self._timings.snapshot()

@@ -30,7 +30,8 @@ class Answer(NamedTuple):
 async def _unready(supervisor: Supervisor) -> str | None:
     if supervisor.status != "active":
         return "shutting down" if supervisor.status == "closed" else "quiet"
-    serving = [p.loaded for p in supervisor.processes.values() if p.loaded and p.served and not p.leaving]
+    staying = [p for p in supervisor.processes.values() if not (p.leaving or p.last_alive.is_spent)]
+    serving = [p.loaded for p in staying if p.loaded and p.served]
     if not serving:
         return "no worker process is serving"
     store = supervisor.store_of(serving[0])

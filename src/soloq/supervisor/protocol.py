@@ -66,6 +66,8 @@ class Alive(msgspec.Struct, tag=True, omit_defaults=True):
     renewed_at: float | None = None
     """The earliest last renewal among its running exclusive attempts."""
     oldest_claim: float | None = None
+    is_spent: bool = False
+    """Whether it has reached a limit, and only finishes its tasks."""
     metrics: Any = None
 
 

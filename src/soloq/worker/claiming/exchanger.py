@@ -238,7 +238,7 @@ class Exchanger:
     def _check_memory(self, limit: int) -> None:
         if (used := peak_memory()) > limit:
             log.warning(
-                "the process has used %.0f MB, past its limit of %.0f MB, so it takes no more tasks",
+                "the process has used %.0f MB, past its limit of %.0f MB, so it finishes its tasks and ends",
                 *(used / 1e6, limit / 1e6),
             )
             self._is_too_large = True
