@@ -86,6 +86,7 @@ def test_a_crash_spends_no_retry_of_a_task_that_was_claimed_ahead_and_does_so_on
     assert claim_ahead(client)
     assert not hand.crash().archived
     assert (handle.info().state, handle.info().retried, claim_ahead(client)) == ("pending", 0, [])
+    assert "may not have begun" in handle.info().last_error
     assert [attempt.id for attempt in hand.claim()] == [handle.id]
     hand.crash()
     assert handle.info().retried == 1

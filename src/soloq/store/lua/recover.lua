@@ -52,6 +52,7 @@ local function fill_in_outcome(id, outcome)
     -- Most of the tasks that were claimed ahead have not begun. None is claimed so again, so this is free only once.
     local owner, ahead = unpack(call('HMGET', TASK .. id, 'owner', 'ahead'))
     outcome.kind, outcome.spends_retry = 'retry', not (ahead and ahead == owner)
+    if not outcome.spends_retry then outcome.error = outcome.error .. '; the task may not have begun' end
     outcome.delay = rerun_delay(id, outcome.spends_retry and retries_left == 1)
   end
   return outcome
