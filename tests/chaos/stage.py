@@ -2,10 +2,12 @@
 
 import json
 import random
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from datetime import datetime
 from queue import Queue
 from typing import NamedTuple
 
@@ -13,7 +15,18 @@ from soloq import Inspector
 from tests.chaos import audit, ledger
 from tests.chaos.deployment import PATIENCE, Producer, Store, Worker, eventually
 from tests.chaos.faults import Strike
-from tests.chaos.ledger import Absence, Cancel, Cancelled, Fault, Result, RunResult, Settings, Skipped, Start
+from tests.chaos.ledger import (
+    Absence,
+    Cancel,
+    Cancelled,
+    Fault,
+    Kill,
+    Result,
+    RunResult,
+    Settings,
+    Skipped,
+    Start,
+)
 from tests.chaos.operating import OperatorThread
 from tests.chaos.workload import KINDS, TICKS
 
@@ -70,7 +83,7 @@ def run(plan, seed, folder):
         problems += operator.finish(60 + 10 * plan.lease)
         problems += _wind_down(plan, store, workers, producers, folder)
         entries = ledger.read(folder)
-        book.write(*(kept := list(_read_what_was_kept(store, entries))))
+        book.write(*(kept := [*_read_what_was_kept(store, entries), *_kills_for_a_cancel(folder)]))
         report = audit.of_ledgers([*entries, *kept])
         for server in store.primaries():
             with server.client() as client:
@@ -167,6 +180,18 @@ def _read_what_was_kept(store, entries):
         yield Skipped(sum(entry.skipped for entry in inspector.schedules()))
         # The workers stopped between a tick's enqueue and its run.
         yield Skipped(inspector.apply_all("delete", TICKS, "pending").done)
+
+
+def _kills_for_a_cancel(folder):
+    """A process that holds the interpreter lock cannot stop a cancelled task, and so is killed."""
+    kill = re.compile(
+        r'"time": "([^"]+)".*"pid": (\d+),.*after a cancel, so its unresponsive process is killed'
+        r'(?s:.*?)"pid": \2,.*worker process (\d+) was killed'
+    )
+    for log in folder.glob("worker-*.log"):
+        for when, _, pid in kill.findall(log.read_text()):
+            moment = datetime.fromisoformat(when).timestamp()
+            yield Kill("a cancel in an unresponsive process", moment, moment + 1, [int(pid)])
 
 
 def _alarming_logs(folder):

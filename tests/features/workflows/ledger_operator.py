@@ -240,8 +240,9 @@ class Operator:
 
     def audit_success(self, order, outcome):
         self.ledger.run_succeeded(order.number, outcome.ids)
-        has_expired = all(event.kind != "data" for event in order.events) and not self.sees_every_ending
-        if order.is_repeated or has_expired:
+        # A stream can expire, or lose events to a full Redis, before it is first read.
+        has_start = order.events[0].kind == "data" and order.events[0].cursor.endswith("-1")
+        if order.is_repeated or not (has_start or self.sees_every_ending):
             return
         if outcome.signals != order.signals[: len(outcome.signals)]:
             self.ledger.find("a signal was lost or read twice", order.number)

@@ -307,3 +307,50 @@ def test_a_step_that_its_run_cancelled_cannot_be_run_by_hand(app, do, where, ran
     drain()
     wait(100)
     assert (ran, handle.info().state) == (["charge"], "completed")
+
+
+@pytest.mark.parametrize("first_end", ["forced", "completed"])
+def test_a_run_that_is_run_again_and_cancelled_at_once_runs_its_own_clean_up(app, do, ran, drain, first_end):
+    @do.workflow
+    async def order() -> None:
+        try:
+            await do("charge")
+            await flow.signal("packed")
+        except flow.Cancelled:
+            await do("refund")
+            raise
+
+    handle = order.enqueue()
+    drain()
+    if first_end == "forced":
+        handle.cancel(force=True)
+        app.inspector.run_task("default", handle.id)
+    else:
+        handle.signal("packed")
+        drain()
+        app.inspector.rewind_run("default", handle.id, 1)
+    handle.cancel()
+    drain()
+    assert (ran, handle.info().ended) == (["charge", "refund"], "cancelled")
+
+
+@pytest.mark.parametrize("choice", ["resume", "rewind"])
+def test_a_run_that_cleaned_up_does_not_do_so_again_if_it_is_cancelled_before_it_goes_on(
+    app, do, ran, drain, choice
+):
+    @do.workflow
+    async def order() -> None:
+        try:
+            await do("charge")
+            await do("ship")
+        except (TaskFailedError, flow.Cancelled):
+            await do("refund")
+            raise
+
+    do.broken.add("ship")
+    handle = order.enqueue()
+    drain()
+    getattr(app.inspector, f"{choice}_run")("default", handle.id, *[1] * (choice == "rewind"))
+    handle.cancel()
+    drain()
+    assert (ran, handle.info().ended) == (["charge", "ship", "refund"], "cancelled")

@@ -8,6 +8,7 @@ local ENDINGS = { archive = 'failed', cancel = 'cancelled', revoke = 'revoked' }
 -- Only its body can clean up, or make an undo from a result. So a crash, a timeout or an error in middleware ends
 -- a run only after it has come this many more times in a row, whatever the run's `max_retry`.
 local MOST_CUT_SHORT = 5
+local REWOUND_AFTER_CLEAN_UP = '2'
 
 -- `kind` is 'stop', or 'release' if the run will not be there for the outcomes.
 local function stop_open_steps(run, kind)
@@ -28,13 +29,18 @@ local function stop(run, reason, at)
   if not spares then stop_open_steps(run, 'stop') end
 end
 
+-- Whether a run that waits to be run again may owe undos, or its body's clean-up. One that had succeeded starts
+-- afresh, unless it was rewound. One that was rewound after its clean-up would do that a second time.
+local function is_owing(run)
+  local chosen = call('HGET', TASK .. run.id, 'chosen')
+  if not chosen and not call('ZSCORE', runs.LISTS[2], run.id) then return false end
+  return run.owes > 0 or (run.total > 0 and chosen ~= REWOUND_AFTER_CLEAN_UP)
+end
+
 -- Returns whether the run will clean up and end itself. If not, the caller ends it as any other task.
 local function cancel(task, reason)
   local run = journal.load(task.id)
-  -- One that waits to be run again may owe undos, unless it had succeeded and starts afresh.
-  local is_owing = run and run.live == 0 and run.owes > 0
-    and (call('ZSCORE', runs.LISTS[2], task.id) or call('HEXISTS', TASK .. task.id, 'chosen') == 1)
-  if not run or (run.live == 0 and not is_owing) then return false end
+  if not run or (run.live == 0 and not is_owing(run)) then return false end
   if run.cancels > 0 or run.phase == constants.UNDOING then return true end
   stop(run, reason, journal.AT)
   if task.state == 'retry' or (task.state == 'scheduled' and not task.parked) then
@@ -150,8 +156,8 @@ local function run_again(task, due, choice)
   -- A child that only finishes its undoing is still not to be run by hand after that.
   if not require('workflows/watches').owes_undo(task.id) then call('HDEL', hash, 'barred_by') end
   if not choice then return end
-  call('HDEL', hash, 'needs_choice')
-  call('HSET', hash, 'chosen', '1')
+  local has_cleaned_up, is_rewind = call('HDEL', hash, 'needs_choice') == 1, cmsgpack.unpack(choice)[2]
+  call('HSET', hash, 'chosen', has_cleaned_up and is_rewind and REWOUND_AFTER_CLEAN_UP or '1')
   local run = journal.load(task.id)
   journal.add(run, choice)
   journal.save(run)
