@@ -489,6 +489,40 @@ def test_a_resumed_run_cleans_up_again_only_if_it_has_done_more(app, do, ran, dr
     )
 
 
+def test_a_resumed_run_cleans_up_again_if_its_failed_step_has_only_now_begun(app, do, where, ran, drain):
+    @do.workflow
+    async def order() -> None:
+        try:
+            await do("charge")
+        except TaskFailedError:
+            await do("refund")
+            raise
+
+    handle = order.enqueue()
+    burst(app, concurrency=1, max_tasks=1, queues=["default"])
+    app.inspector.cancel_task(where, handle.steps()[0].task_id)
+    drain()
+    do.broken = {"charge"}
+    for _ in range(2):
+        resume(app, handle)
+        drain()
+    assert ran == ["refund", "charge", "refund", "charge"]
+
+
+def test_only_force_deletes_a_run_that_waits_to_be_run_again(app, do, drain):
+    @do.workflow
+    async def order() -> None:
+        await do.charge()
+        await do("ship")
+
+    handle = order.enqueue()
+    drain()
+    app.inspector.rewind_run("default", handle.id, handle.steps()[-1].number)
+    with pytest.raises(TaskStateError, match="would not clean up"):
+        app.inspector.delete_task("default", handle.id)
+    app.inspector.delete_task("default", handle.id, force=True)
+
+
 @pytest.mark.parametrize("by", ["undo", "body"])
 def test_a_failed_step_cannot_be_run_by_hand_once_its_run_has_cleaned_up(app, do, where, ran, drain, by):
     @do.workflow

@@ -46,7 +46,8 @@ class Blame:
             if entry.began and entry.asked.kind == "task" and not entry.asked.cleans_up:
                 # A step that fails again has its old id, so its effect is not new.
                 is_new = entry.status == "ok" and not entry.asked.started
-                self._last_effect = max(self._last_effect, entry.number if is_new else entry.first_number)
+                number = entry.number if is_new else entry.began_as or entry.first_number
+                self._last_effect = max(self._last_effect, number)
         self._looked_at = len(self.asked)
         return self._last_effect
 

@@ -43,6 +43,8 @@ class Entry(msgspec.Struct, gc=False, eq=False):
     how: How = "created"
     began: bool = False
     """Whether any attempt of its task has begun."""
+    began_as: int = 0
+    """Its number when it began, if that was only after it had been asked for again."""
     earlier_task: str = ""
     """The task to run again if the step is repeated."""
     was_run: bool = False

@@ -174,6 +174,8 @@ class Journal(msgspec.Struct, eq=False):
             # A child is run again only to finish its undoing. To the body it is still the step that failed.
             entry.number, entry.status = number, "open"
             return entry
+        if not entry.began:
+            entry.began_as = number
         if record.kind == "undo":
             self.numbered[entry.position].undo_entry = entry
         else:

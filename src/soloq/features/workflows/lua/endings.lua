@@ -171,8 +171,8 @@ local function before_action(task, action, is_forced)
   local run = journal.load(task.id)
   if not run then return end
   if action == 'archive' and task.state == 'completed' then return 'succeeded' end
-  if action == 'delete' and is_live and run.live == 1 then return 'live_run' end
-  if action == 'delete' then return run.phase == constants.UNDOING and 'owes_undo' or nil end
+  if action == 'delete' and run.live == 0 and run.phase == constants.UNDOING then return 'owes_undo' end
+  if action == 'delete' then return is_live and (run.live == 1 or run.total > 0) and 'live_run' or nil end
   if action ~= 'run' then return end
   if task.state == 'archived' and run.phase == constants.UNDOING then
     -- No deadline binds the undoing. Its key does: an undo could take back what a newer run is relying on.
