@@ -52,6 +52,7 @@ class Ledger:
         self._charges = defaultdict(dict)
         self._stored_undos = set()
         self._forced = set()
+        self._once_forced = set()
         self._unknown = set()
 
     def under(self, run):
@@ -116,6 +117,7 @@ class Ledger:
 
     def forced(self, run):
         self._forced.add(run)
+        self._once_forced.add(run[0])
 
     def lost_track(self, order):
         """An operator does not know whether its action took effect."""
@@ -153,8 +155,12 @@ class Ledger:
 
     def run_failed(self, run, unfinished=()):
         """`unfinished` are the runs, this one or its children, that are archived as "undo failed"."""
+        # A run that is run again may skip the steps that force stopped, so changed code is not held at them.
+        may_miss_step = self.code_has_changed and run[0] in self._once_forced
         for charge in self.under(run):
             if charge.running:
                 self._find("ended while its step ran", charge)
+            elif may_miss_step and charge.undo != "step":
+                continue
             elif charge.is_owed and not any(is_under(charge.path, each) for each in unfinished):
                 self._find("not refunded", charge)

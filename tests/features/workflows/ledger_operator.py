@@ -120,10 +120,12 @@ class Operator:
 
     def force(self, order):
         if runs := self.tasks(LIVE, tag=f"order:{order.number}", type="order"):
-            run = self.chance.choice(runs)
-            self.note("force", path := path_of(run))
-            self.ledger.forced(path[:1] if len(path) == 2 else path)
-            self.app.client.handle(run.id, run.queue).cancel(force=True)
+            self._force(self.chance.choice(runs))
+
+    def _force(self, run):
+        self.note("force", path := path_of(run))
+        self.ledger.forced(path[:1] if len(path) == 2 else path)
+        self.app.client.handle(run.id, run.queue).cancel(force=True)
 
     def delete(self, order):
         force = self.chance.random() < 0.5
@@ -191,6 +193,13 @@ class Operator:
             self.inspector.run_task(run.queue, run.id)
             if len(path) == 2:
                 self.revived(self.orders[path[0]])
+
+    def force_held_reruns(self):
+        """A run that is run again may add steps of both versions of the code, and then neither replays it."""
+        for run in self.tasks(["retry"], type="order"):
+            path = path_of(run)
+            if (run.last_error or "").startswith("RunHeldError") and self.orders[path[0]].is_repeated:
+                self._force(run)
 
     def audit(self, *, ended_too=False):
         for order in self.orders:

@@ -140,7 +140,7 @@ class World(Operator):
         """With no more faults, and each version of the code, every run must come to a clean end."""
         self.is_calm = True
         self.note("wind down")
-        for _ in range(200):
+        for turn in range(200):
             self.wait(min(self.store.run(next_timer(self.app)), 3600) + 0.01)
             # At random, since two held runs that wake in turn could each meet only the other's code.
             await self.start_worker(0, Code(new_step_every=self.chance.randrange(2)))
@@ -148,6 +148,8 @@ class World(Operator):
                 pass
             self.audit()
             self.finish_undoing()
+            if turn > 150:
+                self.force_held_reruns()
             if not (live := self.tasks(LIVE)):
                 break
         for task in live:

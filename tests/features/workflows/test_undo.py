@@ -651,7 +651,10 @@ def test_undos_wait_for_a_newer_run_of_their_key_and_say_why(app, do, where, ran
 
 
 @pytest.mark.parametrize("first_end", ["forced", "undo failed", "undone"])
-def test_a_run_that_is_cancelled_as_it_waits_to_run_again_is_refunded(app, do, ran, drain, first_end):
+@pytest.mark.parametrize("is_claimed", [False, True])
+def test_a_run_that_is_cancelled_as_it_waits_to_run_again_is_refunded(
+    app, do, ran, drain, first_end, is_claimed
+):
     @do.workflow
     async def order() -> None:
         await do.charge()
@@ -665,7 +668,13 @@ def test_a_run_that_is_cancelled_as_it_waits_to_run_again_is_refunded(app, do, r
     drain()
     do.broken.clear()
     app.inspector.run_task("default", handle.id)
+    hand = Hand(app.client.store)
+    if is_claimed:
+        # Meanwhile, maintenance lists the run as live.
+        hand.claim()
+        drain()
     handle.cancel()
+    hand.crash()
     drain()
     assert (ran, handle.info().ended) == (
         ["charge", *["refund"] * (1 + (first_end == "undo failed"))],

@@ -32,8 +32,8 @@ end
 -- Whether a run that waits to be run again may owe undos, or its body's clean-up. One that had succeeded starts
 -- afresh, unless it was rewound. One that was rewound after its clean-up would do that a second time.
 local function is_owing(run)
-  local chosen = call('HGET', TASK .. run.id, 'chosen')
-  if not chosen and not call('ZSCORE', runs.LISTS[2], run.id) then return false end
+  local chosen, was_archived = unpack(call('HMGET', TASK .. run.id, 'chosen', 'ended'))
+  if not chosen and not was_archived then return false end
   return run.owes > 0 or (run.total > 0 and chosen ~= REWOUND_AFTER_CLEAN_UP)
 end
 
@@ -132,7 +132,8 @@ local function ended(task, outcome, state)
   end
   local passed_on = run.starters > run.starters_read and require('workflows/signals').pass_on(run, outcome, state)
   if state then
-    call('HDEL', TASK .. id, 'cut_short')
+    -- If it is archived, `ended` is written anew after this.
+    call('HDEL', TASK .. id, 'cut_short', 'ended')
     journal.add(run, cmsgpack.pack({ 'ended', journal.AT, outcome, true, passed_on }))
     run.live, run.cancels, run.stamp, run.suspended = 0, 0, 0, journal.AWAKE
     journal.save(run)
