@@ -126,6 +126,7 @@ def test_each_call_has_its_command(app, url):
     app.inspector.save_schedule(Schedule("@daily", report.using(unique=Unique.latest()).task(), name="s"))
     cron("save", "s", "@hourly", "--queue", "other")
     assert app.inspector.load_schedule("s").task.options.unique == Unique.latest()
+    assert "no longer" not in cron("save", "s", "--queue", "default")
     assert "no longer has these options: unique." in cron("save", "s", "-t", "report", "--payload", "{}")
     cron("save", "s", "--tz", "Europe/Paris", "--end", "2039-10-30T01:30Z")
     cron("save", "s", "--jitter", "1m")

@@ -68,7 +68,8 @@ class ScheduleActions(Actions):
             "max_retry": max_retry,
             "timeout": timeout,
         }
-        task = task.using(**{option: value for option, value in options.items() if value is not None})
+        options = {option: value for option, value in options.items() if value is not None}
+        task = task.using(**options)
         zone = cron.split_spec(texts["spec"])[1]
         if texts.get("tz") and (tz or not zone):
             zone = old.tz if old and texts["tz"] == str(old.tz) else cron.zone_of(texts["tz"])
@@ -86,7 +87,7 @@ class ScheduleActions(Actions):
         if form:
             title = f"Save schedule {quoted(schedule.name)}?"
             self.ask(Question("Save", title, effect, self._unhandled(task), False, caution=Caution.CLICK))
-        elif old and (dropped := _dropped_options(old.task, task)):
+        elif old and (dropped := _dropped_options(old.task.using(**options), task)):
             title = f"Replace the task of schedule {quoted(schedule.name)}?"
             warning = f"It loses these options: {dropped}. To keep them, save it from code."
             self.ask(Question("Replace", title, warning=warning, caution=Caution.PERSON))
