@@ -67,15 +67,18 @@ class ChildMonitor(threading.Thread):
             renewed_at=min((attempt.renewed_at for attempt in running if attempt.is_exclusive), default=None),
             oldest_claim=min((attempt.claim.local_time for attempt in running), default=None),
         )
-        if self._worker is not None and (engine := self._worker.engine) is not None:
+        if engine := self._engine():
             alive.is_spent = engine.exchanger.is_spent
         if self._timings is not None and (last or monotonic() >= self._metrics_at):
             self._metrics_at = monotonic() + _METRICS_EVERY
             alive.metrics = self._timings.snapshot()
         self.send(alive)
 
+    def _engine(self) -> Engine | None:
+        return self._worker.engine if self._worker else None
+
     def _held(self) -> list[Attempt]:
-        engine = self._worker and self._worker.engine
+        engine = self._engine()
         return list(engine.exchanger.held) if engine else []
 
     def run(self) -> None:
@@ -88,7 +91,7 @@ class ChildMonitor(threading.Thread):
                         return
                     self._handle_orders(msgspec.json.decode(line, type=protocol.Order))
                 self.report()
-                if self._worker is not None and (engine := self._worker.engine) is not None:
+                if engine := self._engine():
                     self._check_engine(engine)
         except BaseException:
             log.critical("the worker process ends after an internal error", exc_info=True)

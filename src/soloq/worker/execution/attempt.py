@@ -298,11 +298,8 @@ class Attempt(TaskContext):
         for number in (done,) if total is None else (done, total):
             if isinstance(number, bool) or not isinstance(number, int | float) or not isfinite(number):
                 raise UsageError(f"progress takes finite numbers, not {validation.brief(number)}")
-        text = (
-            valid_text(scrubbed(str(message), self.message.payload)[:_LONGEST_PROGRESS_MESSAGE])
-            if message != ""
-            else ""
-        )
+        if text := str(message):
+            text = valid_text(scrubbed(text, self.message.payload)[:_LONGEST_PROGRESS_MESSAGE])
         self.progress_json = msgspec.json.encode(Progress(float(done), total and float(total), text)).decode()
         self.claim.worker_context.on_report(self)
 
