@@ -190,8 +190,7 @@ class Link:
         Unless `patient`, one shard that answers is enough. The replies of a silent one are errors.
         """
         if self.topology.sharded and not patient:
-            with suppress(ConnectionLost):
-                return (yield from self._ask_each(commands))
+            return (yield from self._await_any(commands))
         # Finding the primaries is a single try, so first wait for the servers as any request does.
         yield from self.request("", [("PING",)])
         try:
@@ -203,6 +202,17 @@ class Link:
             direct = Link(Topology(node), name=repr(node), timeout=self.timeout, min_replicas=0)
             replies[node] = yield from direct.request("", commands)
         return replies
+
+    def _await_any(self, commands: Sequence[Command]) -> Operation[dict[Node, list[Any]]]:
+        deadline, pause = monotonic() + self.timeout, _FIRST_PAUSE
+        while True:
+            try:
+                return (yield from self._ask_each(commands))
+            except ConnectionLost as broken:
+                if (time_left := deadline - monotonic()) <= 0:
+                    raise self._gave_up(str(broken), unknown=False) from None
+            yield Sleep(min(pause, time_left))
+            pause = min(pause * 3, _LONGEST_PAUSE)
 
     def _ask_each(self, commands: Sequence[Command]) -> Operation[dict[Node, list[Any]]]:
         replies, silence = {}, [_NO_ANSWER] * len(commands)
