@@ -87,25 +87,72 @@ def test_an_abandoned_transaction_leaves_no_task_and_no_lock(session, ship, redi
         "add enqueue rollback",
         "enqueue rollback",
         "add enqueue flush rollback",
+        "add enqueue flush add enqueue",
+        "begin_nested add enqueue flush",
+        "begin_nested add enqueue",
+        "begin_nested add enqueue flush release",
+        "add enqueue flush outer_rollback",
     ],
 )
-def test_in_an_outer_transaction_a_closed_session_keeps_its_task_just_if_it_keeps_its_data(
-    engine, ship, mode, steps
+@pytest.mark.parametrize("ending", ["closed", "open", "dropped"])
+def test_in_an_outer_transaction_a_session_keeps_its_task_just_if_it_keeps_its_data(
+    engine, ship, mode, steps, ending
 ):
     with engine.connect() as connection:
         connection.execute(text("delete from orders"))
-        with Session(connection, join_transaction_mode=mode) as session:
-            own = {
-                "add": lambda: session.add(Order(id=1)),
-                "enqueue": lambda: enqueue_on_commit(session, ship, 1),
-                "read": lambda: session.get(Order, 2),
-            }
-            for step in steps.split():
-                (own.get(step) or getattr(session, step))()
+        sessions = [Session(connection, join_transaction_mode=mode)]
+        own = {
+            "add": lambda: sessions[0].add(Order()),
+            "enqueue": lambda: enqueue_on_commit(sessions[0], ship, 1),
+            "read": lambda: sessions[0].get(Order, 2),
+            "release": lambda: sessions[0].get_nested_transaction().commit(),
+            "outer_rollback": connection.rollback,
+        }
+        for step in steps.split():
+            (own.get(step) or getattr(sessions[0], step))()
+        if ending == "closed":
+            sessions[0].close()
+        elif ending == "dropped":
+            sessions.clear()
+            gc.collect()
+        connection.execute(text("select 1"))
         connection.commit()
-        counts = [connection.scalar(text(f"select count(*) from {t}")) for t in ("orders", "soloq_outbox")]
-    is_kept = "flush" in steps and "rollback" not in steps and mode != "create_savepoint"
+        counts = saved(connection)
+    in_savepoint = mode == "create_savepoint" or ("begin_nested" in steps and "release" not in steps)
+    is_kept = "flush" in steps and "rollback" not in steps and not (in_savepoint and ending == "closed")
     assert counts == [is_kept, is_kept]
+
+
+def saved(connection):
+    return [connection.scalar(text(f"select count(*) from {t}")) for t in ("orders", "soloq_outbox")]
+
+
+def test_an_outer_commit_that_cannot_save_a_task_saves_no_data(engine, ship):
+    with engine.connect() as connection:
+        connection.execute(text("drop table soloq_outbox"))
+        connection.commit()
+        connection.execute(text("insert into orders values (1)"))
+        enqueue_on_commit(Session(connection), ship, 1)
+        with pytest.raises(UsageError, match="needs the table"):
+            connection.commit()
+        connection.rollback()
+        assert connection.scalar(text("select count(*) from orders")) == 0
+
+
+def test_an_async_session_that_is_open_at_the_outer_commit(engine, ship):
+    async def main():
+        async_engine = create_async_engine(engine.url.set(drivername="sqlite+aiosqlite"))
+        async with async_engine.begin() as connection:
+            session = AsyncSession(connection)
+            session.add(Order(id=1))
+            enqueue_on_commit(session, ship, 1)
+            await session.flush()
+        await session.close()
+        await async_engine.dispose()
+
+    asyncio.run(main())
+    with engine.connect() as connection:
+        assert saved(connection) == [1, 1]
 
 
 def test_a_commit_that_fails_enqueues_nothing(session, ship, redis):
@@ -277,5 +324,16 @@ def test_a_session_that_is_never_closed_is_not_kept_alive(engine, ship):
     enqueue_on_commit(session, ship, 1)
     alive = weakref.ref(session)
     del session
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_connection_that_is_never_closed_is_not_kept_alive(engine, ship):
+    connection = engine.connect()
+    connection.begin()
+    enqueue_on_commit(Session(connection), ship, 1)
+    alive = weakref.ref(connection)
+    del connection
+    gc.collect()  # The session, and with it the last reference from outside.
     gc.collect()
     assert alive() is None

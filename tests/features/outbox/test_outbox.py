@@ -436,6 +436,18 @@ def test_a_task_waits_for_the_outer_transaction_of_its_session(shop, redis, mode
     assert shop.ran == [(1, 0)]
 
 
+def test_a_session_that_is_open_at_the_outer_commit_loses_no_task_and_doubles_none(shop):
+    with shop.engine.connect() as connection:
+        session = Session(connection)
+        for order, end in enumerate([connection.rollback, connection.commit]):
+            connection.begin()
+            enqueue_on_commit(session, shop.ship, order)
+            end()
+        session.commit()
+    burst(shop.app)
+    assert shop.ran == [(1, 0)]
+
+
 def test_a_session_that_owns_its_connections_transaction_sends_at_once(shop):
     with shop.engine.connect() as connection, Session(connection) as session, session.begin():
         enqueue_on_commit(session, shop.ship, 1)

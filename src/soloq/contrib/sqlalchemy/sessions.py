@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ParamSpec, TypeAlias, Unpack, overload
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.exc import DBAPIError, UnboundExecutionError
@@ -62,30 +62,74 @@ def enqueue_on_commit(session: AnySession, target: Any, /, *args: Any, **kwargs:
     transaction = _innermost(session) or session.begin()
     batch = _batch_of(transaction)
     place = _place_for(session, batch, deferred.client)
-    batch.waiting.append((place, place[0].outbox.stage(deferred.task).row))
-    if isinstance(place[1], Connection) and not batch.awaits_flush:
-        batch.awaits_flush = bool(session.new or session.deleted or session.dirty)
+    row = place[0].outbox.stage(deferred.task).row
+    batch.waiting.append((place, row))
+    if isinstance(connection := place[1], Connection):
+        (_joined.get(id(connection)) or _JoinedConnection(connection)).follow(batch)
+        if batch.unflushed or session.new or session.deleted or session.dirty:
+            batch.unflushed.add(row.token)
     if transaction.is_active:
         _write_if_committing(session, transaction)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Batch:
     """The tasks that are committed or rolled back with one transaction or savepoint."""
 
     engines: list[Engine]
     """Those that the whole transaction has used so far."""
+    unflushed: set[str]
+    """The tokens of tasks that came after changes which have yet to reach a connection of the user's."""
     waiting: list[tuple[_Place, NewRow]] = field(default_factory=list)
     written: dict[_Place, list[NewRow]] = field(default_factory=lambda: defaultdict(list))
     commits_begun: int = 0
     """Its own commit, and those of the transactions around it that began while it was open."""
     committed: bool = False
-    awaits_flush: bool = False
-    """Whether changes that came before its tasks have yet to reach a connection of the user's."""
+    followers: set[_JoinedConnection] = field(default_factory=set)
+
+    def take_flushed(self, connection: Connection) -> _Batch:
+        """Remove the tasks that share the fate of this connection's transaction, and return them."""
+        waiting, self.waiting, taken = self.waiting, [], _Batch([], set())
+        for place, row in waiting:
+            is_flushed = place[1] is connection and row.token not in self.unflushed
+            (taken if is_flushed else self).waiting.append((place, row))
+        return taken
+
+
+class _JoinedConnection:
+    """A connection of the user's, whose transaction may end while its sessions are still open."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.batches: dict[_Batch, None] = {}
+        """Outermost first. They outlive a session that is dropped, as what it has flushed does."""
+        event.listen(connection, "commit", self._before_commit)
+        event.listen(connection, "rollback", self._take_flushed)
+        _joined[id(connection)] = self
+
+    def follow(self, batch: _Batch) -> None:
+        self.batches[batch] = None
+        batch.followers.add(self)
+
+    def _before_commit(self, connection: Connection) -> None:
+        try:
+            for batch in self._take_flushed(connection):
+                _write(batch, lambda bind: bind)
+        except BaseException:
+            # SQLAlchemy takes the transaction for ended, so a later commit would save the data alone.
+            if not connection.invalidated:
+                connection.connection.rollback()
+            raise
+
+    def _take_flushed(self, connection: Connection) -> list[_Batch]:
+        taken = [batch.take_flushed(connection) for batch in self.batches]
+        self.batches = {batch: None for batch in self.batches if batch.waiting}
+        return taken
 
 
 # Not in `session.info`, which belongs to the user, who may copy or clear it.
 _batches: WeakKeyDictionary[SessionTransaction, _Batch] = WeakKeyDictionary()
+# By the id of the connection, whose listeners alone keep each alive.
+_joined: WeakValueDictionary[int, _JoinedConnection] = WeakValueDictionary()
 
 
 def _sync_session(session: AnySession) -> Session:
@@ -105,7 +149,8 @@ def _innermost(session: Session) -> SessionTransaction | None:
 
 def _batch_of(transaction: SessionTransaction) -> _Batch:
     if transaction not in _batches:
-        _batches[transaction] = _Batch(_batch_of(transaction.parent).engines if transaction.parent else [])
+        outer = _batch_of(transaction.parent) if transaction.parent else None
+        _batches[transaction] = _Batch(outer.engines, outer.unflushed) if outer else _Batch([], set())
     return _batches[transaction]
 
 
@@ -161,7 +206,7 @@ def _on_begin(session: Session, transaction: SessionTransaction, connection: Con
 @event.listens_for(Session, "after_flush")
 def _on_flush(session: Session, _: object) -> None:
     if transaction := session.get_transaction():
-        _batch_of(transaction).awaits_flush = False
+        _batch_of(transaction).unflushed.clear()
 
 
 @event.listens_for(Session, "before_commit")
@@ -187,12 +232,16 @@ def _on_end(session: Session, transaction: SessionTransaction) -> None:
     batch = _batches.pop(transaction, None)
     if batch is None:
         return
+    for joined in batch.followers:
+        joined.batches.pop(batch, None)
     if not batch.committed:
         if batch.waiting and not transaction.nested:
             _leave_to_outer_transaction(session, batch)
     elif not transaction.nested:
         _send(session, batch)
     elif outer := _innermost(session):
+        for joined in batch.followers:
+            joined.follow(_batch_of(outer))
         _batch_of(outer).waiting += batch.waiting
         _batch_of(outer).commits_begun += batch.commits_begun - 1
         _write_if_committing(session, outer)
@@ -205,14 +254,14 @@ def _leave_to_outer_transaction(session: Session, batch: _Batch) -> None:
         ((database, bind), row)
         for (database, bind), row in batch.waiting
         if isinstance(bind, Connection) and bind.engine in batch.engines and bind.in_transaction()
+        if row.token not in batch.unflushed
         if mode == "rollback_only" or (mode == "conditional_savepoint" and not bind.in_nested_transaction())
     ]
-    if not batch.awaits_flush:
-        try:
-            _write(batch, lambda bind: bind)
-        except DBAPIError as error:
-            # Raising it would hide the error that broke the transaction, and closed the session.
-            log.warning("a session was closed with no commit, and its tasks were not saved: %s", error.orig)
+    try:
+        _write(batch, lambda bind: bind)
+    except DBAPIError as error:
+        # Raising it would hide the error that broke the transaction, and closed the session.
+        log.warning("a session was closed with no commit, and its tasks were not saved: %s", error.orig)
 
 
 def _send(session: Session, batch: _Batch) -> None:
