@@ -211,7 +211,7 @@ class BulkResult:
     stopping: int = 0
     """Those of `done` that are running, and were only asked to stop."""
     moved: int = 0
-    """Those of `skipped` that had left the `state` that the call named."""
+    """Those of `skipped` that had left the `state` that the call named, or changed since `select`."""
 
     def __add__(self, other: BulkResult) -> BulkResult:
         return BulkResult(

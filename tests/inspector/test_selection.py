@@ -2,7 +2,7 @@
 
 import pytest
 
-from soloq import Task, TaskFilter, TaskStateError, UsageError
+from soloq import Task, TaskFilter, TaskStateError, Unique, UsageError
 from tests.inspector.states import BASE, STATES, Q, fill, put
 
 
@@ -19,6 +19,18 @@ def test_a_task_that_arrives_after_the_count_is_left(inspector, client, hand, re
         late
     ]
     assert redis.keys(f"{BASE}selected*") == []
+
+
+def test_a_newer_request_that_has_taken_a_counted_id_is_left(inspector, client):
+    def request(key, payload):
+        return client.enqueue(Task("t", payload), unique=Unique.latest(key=key)).id
+
+    replaced, _ = request("a", b"old"), request("b", b"old")
+    counted = inspector.select("delete", Q, "pending")
+    assert request("a", b"new") == replaced
+    result = inspector.apply_all("delete", Q, "pending", only=counted)
+    assert (counted.count, result.done, result.moved) == (2, 1, 1)
+    assert [task.payload for task in inspector.iter_tasks(Q, "pending")] == [b"new"]
 
 
 def test_in_every_state_a_counted_task_is_reached_wherever_it_has_moved(inspector, client, hand):

@@ -44,7 +44,7 @@ def test_a_selection_leaves_the_others_and_tells_of_what_it_skipped(app, visitor
     page = listing(visitor)
     app.inspector.delete_task("default", "c")
     assert page.press("Archive selected", picked=[0, 2, 3]).notice.startswith(
-        "Archived 2 tasks in queue “default”. Skipped 1 task that had left the pending state. "
+        "Archived 2 tasks in queue “default”. Skipped 1 task that had changed or left the pending state. "
     )
     assert [states(app, id) for id in "abd"] == [["archived"], ["pending"], ["archived"]]
 

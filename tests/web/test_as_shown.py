@@ -34,7 +34,7 @@ def test_only_the_tasks_that_the_question_counted_are_deleted(app, client, brows
     app.inspector.archive_task(Q, first)
     confirm(page, "Delete")
     expect(page.locator("#toast")).to_have_text(
-        "Deleted 9 tasks in queue “default”. Skipped 1 task that had left the pending state."
+        "Deleted 9 tasks in queue “default”. Skipped 1 task that had changed or left the pending state."
     )
     info = app.inspector.queue_info(Q)
     assert (info.pending, info.archived) == (2000, 1)

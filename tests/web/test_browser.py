@@ -156,7 +156,7 @@ def test_selected_tasks_that_succeeded_meanwhile_do_not_run_again(app, hand, bro
         hand.settle(attempt)
     button(page, "Run selected").click()
     expect(page.locator("#toast")).to_contain_text(
-        "Queued 1 task in queue “default”. Skipped 2 tasks that had left the retry state."
+        "Queued 1 task in queue “default”. Skipped 2 tasks that had changed or left the retry state."
     )
     assert states(app, "abc") == ["completed", "completed", "pending"]
 

@@ -89,7 +89,7 @@ def report(
         said.append(f"Asked {tasks(result.stopping, 'running task')} to stop. {_STILL_RUNNING}")
     if result.moved:
         which = display.count(result.moved, "task") if said else tasks(result.moved)
-        said.append(f"Skipped {which} that had {f'left the {state} state' if state else 'ended'}.")
+        said.append(f"Skipped {which} that had changed or {f'left the {state} state' if state else 'ended'}.")
     if refused:
         said.append(f"Skipped {refused:,}{' more' if result.moved else ''}.")
     return " ".join(said)

@@ -7,7 +7,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 
 import pytest
 
-from soloq import DuplicateTaskError, TaskFailedError, Unique, flow
+from soloq import DuplicateTaskError, TaskFailedError, TaskFilter, Unique, flow
 from soloq.features.workflows import asking, bodies
 from tests.support.servers import wait_for
 from tests.support.workers import burst, serving
@@ -89,6 +89,19 @@ def test_a_run_that_only_restarts_can_be_cancelled(app, do, drain, catches):
     handle.cancel()
     drain()
     assert handle.info().ended == "cancelled"
+
+
+def test_a_run_that_begins_and_restarts_after_it_was_counted_is_still_reached(app, do, drain):
+    @do.workflow
+    async def run(life: int) -> None:
+        await (flow.signal("never") if life else run.restart(1))
+
+    handle, where = run.using(tags=["chats"]).enqueue(0), TaskFilter(tag="chats")
+    counted = app.inspector.select("cancel", "default", where=where)
+    drain()
+    assert app.inspector.apply_all("cancel", "default", where=where, only=counted).done == 1
+    drain()
+    assert app.inspector.task("default", handle.id).state == "archived"
 
 
 def test_a_restart_runs_finally_blocks_and_waits_for_started_steps(do, ran, drain, wait):

@@ -66,9 +66,9 @@ def select(
 
 
 def take(store: Store, queue: str, selection: Selection) -> Operation[str]:
-    """Reserve the selection for one action. Returns the key of its set."""
+    """Reserve the selection for one action. Returns the key of its hash."""
     key = store.queue_key(queue, f"selected:{selection.token}")
-    is_whole = (yield from store.command("SCARD", key)) >= selection.count
+    is_whole = (yield from store.command("HLEN", key)) >= selection.count
     if not is_whole or not (yield from store.command("EXPIRE", key, _KEPT_FOR_ACTION, writes=True)):
         raise TaskStateError(
             "the count of these tasks is too old, or was used already, so nothing was done. Start again."

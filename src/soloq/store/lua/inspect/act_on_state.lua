@@ -1,10 +1,11 @@
 -- One batch of an action on every task of a state. request: what inspect/walk takes, and {action, filter,
 -- token (of the whole action), needed (only the steps that it has so far left to their runs),
--- only (the key of a set of ids)}.
+-- only (the key that inspect/select filled)}.
 -- Returns {the cursor or false at the end, looked at, done, asked to stop, then {id, reason...}
 -- for each that was refused}.
 
 local actions = require('inspect/actions')
+local fingerprint = require('inspect/fingerprint')
 local receipt = require('runtime/receipt')
 local tasks = require('lifecycle/tasks')
 local try = require('inspect/try')
@@ -18,7 +19,7 @@ local reply = { false, 0, 0, 0 }
 local function visit(id, take_out)
   take_out = take_out or actions.unlist
   local hash = TASK .. id
-  if request.only and call('SISMEMBER', request.only, id) == 0 then return true end
+  if request.only and not fingerprint.is_in(request.only, id) then return true end
   if request.filter and not require('inspect/filter').matches(id, request.filter) then return true end
   local exists = try('HEXISTS', hash, 'msg')
   if exists == 1 and state then call('HSETNX', hash, 'state', state) end

@@ -1,7 +1,8 @@
--- One batch of counting tasks for a later action: adds their ids to the set `selected:TOKEN`.
+-- One batch of counting tasks for a later action: adds them to the hash `selected:TOKEN`.
 -- request: what inspect/walk takes, and {filter, token, kept (seconds)}.
--- Returns {the cursor or false at the end, looked at, the size of the set}.
+-- Returns {the cursor or false at the end, looked at, how many so far}.
 
+local fingerprint = require('inspect/fingerprint')
 local walk = require('inspect/walk')
 
 local LATEST, KEY = Q .. 'selected', Q .. 'selected:' .. request.token
@@ -9,17 +10,20 @@ local SMALL = 10000
 
 -- Deleting tasks is how an operator frees a full Redis.
 ignore_maxmemory()
-local ids = {}
+local fields = {}
 local cursor, looked_at = walk.next_batch(function(id)
-  if not request.filter or require('inspect/filter').matches(id, request.filter) then append(ids, id) end
+  if not request.filter or require('inspect/filter').matches(id, request.filter) then
+    append(fields, id)
+    append(fields, fingerprint.of(id))
+  end
   return true
 end)
-if #ids > 0 then call('SADD', KEY, unpack(ids)) end
+if #fields > 0 then call('HSET', KEY, unpack(fields)) end
 call('EXPIRE', KEY, request.kept)
 
-local size = call('SCARD', KEY)
+local size = call('HLEN', KEY)
 if size > SMALL and not cursor then
-  -- Questions that nobody answers must not pile up, so a queue keeps one large set that is not in use.
+  -- Questions that nobody answers must not pile up, so a queue keeps one large count that is not in use.
   local earlier = call('SET', LATEST, KEY, 'EX', request.kept, 'GET')
   if earlier and earlier ~= KEY then call('UNLINK', earlier) end
 end
