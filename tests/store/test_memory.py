@@ -31,7 +31,7 @@ def fill(client, name=b"", **options):
 
 @pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-lru"])
 def test_producers_are_refused_before_anything_is_evicted(tmp_path, policy):
-    with RedisServer(tmp_path, "maxmemory 16mb", f"maxmemory-policy {policy}") as server:
+    with RedisServer(tmp_path, "maxmemory 24mb", f"maxmemory-policy {policy}") as server:
         with ThreadPoolExecutor() as pool:
             ends = list(pool.map(lambda n: fill(Client(server.url), b"%d" % n), range(4)))
         app, redis = App(server.url), server.client()
@@ -45,6 +45,7 @@ def test_producers_are_refused_before_anything_is_evicted(tmp_path, policy):
         burst(app)
         assert redis.get("asynq:{default}:processed") == b"%d" % stored
         assert redis.info("stats")["evicted_keys"] == 0
+        assert redis.info("memory")["used_memory_peak"] < 22 * 2**20, "a worker's start leaves room to spare"
         assert Client(server.url).enqueue(BIG).outcome == "created"
 
 

@@ -12,7 +12,8 @@ from soloq.store.connection.topology import read_info
 
 # Kept free on a server that evicts, for what producers add between two readings and workers need to drain.
 _MARGIN_SHARE = 0.1
-_LEAST_MARGIN = 4 * 2**20
+# The first worker alone adds over 4 MB of scripts, buffers and statistics to Redis.
+_LEAST_MARGIN = 8 * 2**20
 # A process reads again after adding this share of maxmemory, so a hundred of them fit in the margin.
 _SHARE_BETWEEN_READINGS = 0.001
 _FRESH = 1.0
