@@ -7,8 +7,10 @@ import pytest
 
 from soloq import Limit, Unique, UsageError
 from soloq.features.limits import store as limits
+from soloq.features.limits.declaration import Value
+from soloq.features.limits.local_queue import Acquisition, LocalQueue
 from soloq.features.limits.store import PermitRequest
-from soloq.store.constants import GRANTED, LOCAL_WAIT_IF_FIRST, LOCAL_WAIT_NEVER
+from soloq.store.constants import GRANTED, LOCAL_WAIT_IF_FIRST, LOCAL_WAIT_NEVER, WAIT_LOCALLY
 from soloq.web import Dashboard
 from soloq.worker.claiming.exchanger import Exchanger
 from tests.support.servers import wait_for
@@ -118,6 +120,21 @@ def test_first_come_is_first_served_when_replies_overtake_each_other(app, monkey
     with serving(app):
         wait_for(lambda: len(ran) == 24, "all tasks")
     assert ran == list(range(24))
+
+
+def test_a_request_that_is_in_flight_when_the_others_give_up_waiting_here_stays_first():
+    async def main():
+        due = asyncio.Event()
+        local, value = LocalQueue(1, due.set), Value("digest", "label", None, None)
+        in_flight, later = (Acquisition(permit, value, None) for permit in "ab")
+        later.number = 1
+        local.keep(later, WAIT_LOCALLY)
+        await due.wait()
+        local.keep(in_flight, WAIT_LOCALLY)
+        assert local.select([], {}) == [in_flight, later]
+        local.close()
+
+    asyncio.run(main())
 
 
 def test_a_task_that_joins_the_line_does_not_pass_one_that_waits_in_the_worker(app):

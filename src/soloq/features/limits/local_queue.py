@@ -61,7 +61,8 @@ class LocalQueue:
         self._acquisitions: dict[str, list[Acquisition]] = {}
         self._without_line: set[str] = set()
         self._released_this_tick: set[str] = set()
-        self._due: list[Acquisition] = []
+        self._due: dict[str, None] = {}
+        """The values whose acquisitions must all be sent again, with any that are kept before then."""
         self._ticks = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -89,7 +90,8 @@ class LocalQueue:
 
     def select(self, new: Sequence[Acquisition], released: Mapping[str, int]) -> list[Acquisition]:
         """Those to send now, in order. A new one that would only be told to wait here is not sent."""
-        chosen, self._due = self._due, []
+        chosen = [each for digest in self._due for each in self._acquisitions.pop(digest, ())]
+        self._due.clear()
         for digest, count in released.items():
             if acquisitions := self._acquisitions.get(digest):
                 # One extra, in case another worker has released a permit too.
@@ -127,7 +129,7 @@ class LocalQueue:
             self._send_again(digest)
 
     def _send_again(self, digest: str) -> None:
-        self._due += self._acquisitions.pop(digest, [])
+        self._due[digest] = None
         self._on_due()
 
     def _tick(self) -> None:
