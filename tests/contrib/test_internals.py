@@ -4,15 +4,29 @@ import asyncio
 
 import pytest
 from django.db.utils import ConnectionHandler
+from sqlalchemy import MetaData, Table, create_engine
 from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
 
 from soloq.contrib.django import internals
-from soloq.contrib.sqlalchemy.internals import await_in_session
+from soloq.contrib.sqlalchemy.internals import await_in_session, binds_of, savepoints_of
 
 
 def test_a_session_can_await_from_sync_code():
     call = AsyncSession().run_sync(lambda _: await_in_session(asyncio.sleep(0, "done")))
     assert asyncio.run(call) == "done"
+
+
+def test_a_session_tells_its_binds():
+    engine = create_engine("sqlite://")
+    assert list(binds_of(Session(binds={Table("t", MetaData()): engine}))) == [engine]
+
+
+def test_a_connection_tells_its_savepoints():
+    engine = create_engine("sqlite://")
+    with engine.connect() as connection, connection.begin_nested(), connection.begin_nested():
+        assert list(savepoints_of(connection)) == ["sa_savepoint_2", "sa_savepoint_1"]
+    engine.dispose()
 
 
 def test_the_state_of_a_django_connection():

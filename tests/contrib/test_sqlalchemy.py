@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 from sqlalchemy import create_engine, event, text
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import IntegrityError, SAWarning
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scoped_session, sessionmaker
 
@@ -127,12 +127,92 @@ def saved(connection):
     return [connection.scalar(text(f"select count(*) from {t}")) for t in ("orders", "soloq_outbox")]
 
 
-def test_an_outer_commit_that_cannot_save_a_task_saves_no_data(engine, ship):
+@pytest.mark.parametrize("ending", ["commit", "close", "flush"])
+@pytest.mark.parametrize("outer_ending", ["commit", "rollback"])
+def test_a_session_that_binds_its_models_to_a_connection(engine, ship, redis, ending, outer_ending):
+    with engine.connect() as connection:
+        connection.execute(text("delete from orders"))
+        session = Session(binds={Base: connection})
+        session.add(Order())
+        enqueue_on_commit(session, ship, 1)
+        session.flush()
+        getattr(session, ending)()
+        getattr(connection, outer_ending)()
+        assert saved(connection) == [outer_ending == "commit"] * 2
+    assert redis.keys() == []
+
+
+@pytest.mark.parametrize("name", ["before_flush", "after_flush", "pending_to_persistent"])
+def test_a_call_from_a_flush_is_saved_by_the_outer_commit(engine, ship, name):
+    with engine.begin() as connection, Session(connection) as session:
+        event.listen(session, name, lambda *_: enqueue_on_commit(session, ship, 1))
+        session.add(Order())
+        session.flush()
+    with engine.connect() as connection:
+        assert saved(connection) == [1, 1]
+
+
+def test_an_assignment_that_changes_nothing_needs_no_flush(engine, ship):
+    with engine.begin() as connection, Session(connection) as session:
+        session.add(order := Order(id=1))
+        session.flush()
+        order.id = 1
+        enqueue_on_commit(session, ship, 1)
+    with engine.connect() as connection:
+        assert saved(connection) == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("steps", "kept"),
+    [
+        ("savepoint order rollback", 0),
+        ("savepoint order close rollback", 0),
+        ("savepoint order commit", 1),
+        ("order savepoint close rollback", 1),
+        ("order savepoint order savepoint order commit rollback order", 2),
+        ("savepoint savepoint order commit order rollback order", 1),
+    ],
+)
+def test_a_task_shares_the_fate_of_a_savepoint_on_an_outer_connection(engine, ship, steps, kept):
+    with engine.connect() as connection:
+        connection.execute(text("delete from orders"))
+        session = Session(connection, join_transaction_mode="rollback_only")
+        for number, step in enumerate(steps.split()):
+            if step == "order":
+                session.add(Order(id=number))
+                enqueue_on_commit(session, ship, number)
+                session.flush()
+            elif step == "savepoint":
+                connection.begin_nested()
+            else:
+                getattr(session if step == "close" else connection.get_nested_transaction(), step)()
+        connection.commit()
+        assert saved(connection) == [kept, kept]
+
+
+def test_a_savepoint_that_is_rolled_back_around_an_open_session_takes_its_task(engine, ship):
+    with engine.connect() as connection:
+        connection.execute(text("delete from orders"))
+        savepoint, session = connection.begin_nested(), Session(connection)
+        session.add(Order())
+        enqueue_on_commit(session, ship, 1)
+        session.flush()
+        with pytest.warns(SAWarning, match="deassociated"):
+            savepoint.rollback()
+        connection.commit()
+        assert saved(connection) == [0, 0]
+
+
+@pytest.mark.parametrize("ending", ["close", "flush"])
+def test_an_outer_commit_that_cannot_save_a_task_saves_no_data(engine, ship, ending):
     with engine.connect() as connection:
         connection.execute(text("drop table soloq_outbox"))
         connection.commit()
         connection.execute(text("insert into orders values (1)"))
-        enqueue_on_commit(Session(connection), ship, 1)
+        session = Session(connection)
+        session.get(Order, 1)
+        enqueue_on_commit(session, ship, 1)
+        getattr(session, ending)()
         with pytest.raises(UsageError, match="needs the table"):
             connection.commit()
         connection.rollback()
