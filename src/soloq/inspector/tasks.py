@@ -267,7 +267,7 @@ class TaskMethods(Scoped):
             type: Only this type, or a prefix as in "image:*".
             tag: Only tasks with this tag.
             where: Only tasks that match this filter.
-            only: Only the tasks that `select` counted, and none that has arrived since.
+            only: Only the tasks that `select` counted. It knows them by their ids and payloads.
             force: End or delete a workflow's live run at once, with no clean-up.
             progress: Called after each batch with the number of tasks checked, and the total.
         """

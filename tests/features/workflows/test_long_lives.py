@@ -104,6 +104,26 @@ def test_a_run_that_begins_and_restarts_after_it_was_counted_is_still_reached(ap
     assert app.inspector.task("default", handle.id).state == "archived"
 
 
+def test_a_new_run_under_the_id_of_a_counted_one_is_left(app, do, drain):
+    @do.workflow
+    async def run(user: str) -> None:
+        await flow.signal("end")
+
+    first = run.using(task_id="x", retention=0).enqueue("alice")
+    drain()
+    counted = app.inspector.select("cancel", "default", "scheduled")
+    first.signal("end")
+    drain()
+    app.inspector.apply("delete", "default", ["x"])
+    second = run.using(task_id="x").enqueue("bob")
+    drain()
+    result = app.inspector.apply_all("cancel", "default", "scheduled", only=counted)
+    assert (counted.count, result.done, result.moved) == (1, 0, 1)
+    second.signal("end")
+    drain()
+    assert second.result(0) is None
+
+
 def test_a_restart_runs_finally_blocks_and_waits_for_started_steps(do, ran, drain, wait):
     @do.workflow
     async def run(life: int) -> None:

@@ -123,6 +123,10 @@ local function restart(run, blob, update)
   if not has_payload then return end
   local message, at = require('runtime/message'), blob + 1 + (update.events or 0)
   local fields = message.open(run.id)
+  -- To an operator who has counted it, it is still the same task.
+  if call('HEXISTS', TASK .. run.id, 'first_digest') == 0 then
+    call('HSET', TASK .. run.id, 'first_digest', message.payload_digest(fields[message.PAYLOAD]))
+  end
   fields[message.PAYLOAD], fields[message.RETRIED] = message.text_field(message.PAYLOAD, ARGV[at]), ''
   fields[#fields] = ARGV[at + 1]
   call('HSET', TASK .. run.id, 'msg', table.concat(fields))

@@ -19,7 +19,8 @@ local reply = { false, 0, 0, 0 }
 local function visit(id, take_out)
   take_out = take_out or actions.unlist
   local hash = TASK .. id
-  if request.only and not fingerprint.is_in(request.only, id) then return true end
+  local counted = request.only and call('HGET', request.only, id)
+  if request.only and not (counted and counted == fingerprint(id)) then return true end
   if request.filter and not require('inspect/filter').matches(id, request.filter) then return true end
   local exists = try('HEXISTS', hash, 'msg')
   if exists == 1 and state then call('HSETNX', hash, 'state', state) end

@@ -14,7 +14,7 @@ local fields = {}
 local cursor, looked_at = walk.next_batch(function(id)
   if not request.filter or require('inspect/filter').matches(id, request.filter) then
     append(fields, id)
-    append(fields, fingerprint.of(id))
+    append(fields, fingerprint(id))
   end
   return true
 end)

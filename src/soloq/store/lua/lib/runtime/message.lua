@@ -84,6 +84,10 @@ local function read_text(msg, field, most)
   return string.sub(msg, last - size + 1, last - size + math.min(size, most or size))
 end
 
+local function payload_digest(msg)
+  return string.sub(redis.sha1hex(read_text(msg, PAYLOAD)), 1, 12)
+end
+
 local function read_number(msg, field)
   return find(msg, field) or 0
 end
@@ -133,6 +137,7 @@ return {
   text_field = text_field,
   read_varint = read_varint,
   read_text = read_text,
+  payload_digest = payload_digest,
   read_number = read_number,
   split = split,
   set_aside = set_aside,
