@@ -65,9 +65,17 @@ def test_a_refusal_reaches_all_who_shared_the_call(tmp_path, at_once):
 @both_ways
 def test_in_an_outage_only_what_was_sent_is_in_doubt(proxy, redis, at_once):
     client = Client(proxy.url, redis_timeout=0.5)
-    for _ in range(100):
-        proxy.drop_next_reply(b"marked", cut=False)
-    outcomes = at_once(client, [Task("t", b"marked", task_id=str(n)) for n in range(32)])
+    outcomes = []
+
+    def some_were_never_sent():
+        """Threads that start slowly each send their own."""
+        for _ in range(100):
+            proxy.drop_next_reply(b"marked", cut=False)
+        first = len(outcomes)
+        outcomes.extend(at_once(client, [Task("t", b"marked", task_id=str(first + n)) for n in range(32)]))
+        return any(isinstance(outcome, StoreUnavailableError) for outcome in outcomes)
+
+    wait_for(some_were_never_sent, "an enqueue that waits behind another")
     assert {type(outcome) for outcome in outcomes} == {OutcomeUnknownError, StoreUnavailableError}
     for stored in redis.lrange(PENDING, 0, -1):
         assert isinstance(outcomes[int(stored)], OutcomeUnknownError)

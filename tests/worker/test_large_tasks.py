@@ -153,7 +153,8 @@ def test_large_results_wait_for_room_while_other_tasks_run_and_none_is_lost(
     client.enqueue_many([Task("large", b"%d" % n, retention=3600) for n in range(150)] + [Task("plain")] * 5)
     with room_for(redis, 4 * MB) as limit:
         burst(app, concurrency=4)
-        assert redis.info("memory")["used_memory"] < limit + 2 * MB
+        # Redis's own buffers, scripts and statistics grow too. All the results would pass it by 11 MB.
+        assert redis.info("memory")["used_memory"] < limit + 5 * MB
         assert len(plain) == 5 and 10 < len(ran) < 60
         assert any("postponed until there is room" in line for line in logged(caplog))
         while (before := len(ran)) < 150:

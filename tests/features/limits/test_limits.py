@@ -332,6 +332,8 @@ def test_a_waiter_keeps_its_key_and_its_policy(app, holder, unique, expected):
         wait_until_waiting(app, 1)
         record.enqueue(1)
         record.enqueue(2)
+        # A replaced task asks again, and would run as it is if it found the permit free.
+        wait_until_waiting(app, 1)
         worker.release()
         wait_for(lambda: app.inspector.queue_info("default").size == 0, "all tasks")
     assert ran == expected
