@@ -157,3 +157,13 @@ def pool(task):
         workers.apply_async(time.sleep, [600])
     echoed = subprocess.run([sys.executable, "-S", "-c", "print(4)"], capture_output=True, check=True).stdout
     note("sum", method, total + int(echoed))
+
+
+@app.handler("end at once")
+def end_at_once(task):
+    for _ in range(10):
+        process = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+        process.start()
+        process.terminate()
+        process.join()
+        note("ended by", process.exitcode)

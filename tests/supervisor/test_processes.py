@@ -124,6 +124,12 @@ def test_handlers_may_use_subprocesses_and_multiprocessing(scene):
     assert scene.pids("closed") == []
 
 
+def test_a_process_that_a_handler_ends_just_after_its_fork_does_end(scene):
+    worker = scene.start()
+    scene.reaches(scene.enqueue("end at once"), "completed")
+    assert scene.pids(f"ended by {-signal.SIGTERM}") == worker.serving() * 10
+
+
 @pytest.mark.parametrize("type", ["hold the lock", "block the loop"])
 def test_leases_are_renewed_while_a_handler_keeps_its_process_to_itself(scene, redis, type):
     scene.start("--kill-after=0")

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 _before: dict[int, Any] = {}
+_forking = threading.local()
 
 
 @contextmanager
@@ -29,7 +30,7 @@ def handling_signals(*, stop: Callable[[], None], quiet: Callable[[], None]) -> 
         if os.getpid() == owner:
             action()
         else:
-            # This process was forked from C, so the hook below did not run.
+            # This process was forked from C, so the hooks below did not run.
             _restore()
             signal.raise_signal(number)
 
@@ -47,4 +48,16 @@ def _restore() -> None:
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
+def _hold_back() -> None:
+    """Python forgets a signal that reaches one of its handlers just after a fork."""
+    handled = set(_before)
+    _forking.held = handled and handled - signal.pthread_sigmask(signal.SIG_BLOCK, handled)
+
+
+def _let_through() -> None:
+    if _forking.held:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _forking.held)
+
+
 os.register_at_fork(after_in_child=_restore)
+os.register_at_fork(before=_hold_back, after_in_parent=_let_through, after_in_child=_let_through)
