@@ -1,10 +1,12 @@
 """A process that cannot renew is dead before the lease of a task with a key ends."""
 
+import signal
 import time
 
 import pytest
 
 from soloq import Client, Task, Unique
+from soloq.supervisor.protocol import REPORT_EVERY
 from tests.supervisor.command import alive
 from tests.support.clock import server_clock
 from tests.support.servers import RedisServer, wait_for
@@ -16,7 +18,7 @@ pytestmark = pytest.mark.long
 
 @pytest.mark.parametrize("type", ["deaf", "hold the lock"])
 def test_a_handler_that_will_not_stop_is_killed_before_its_lease_ends(scene, proxy, redis, type):
-    scene.start("--lease=1.5", SOLOQ_URL=proxy.url).serving()
+    scene.start("--lease=3", SOLOQ_URL=proxy.url).serving()
     task = scene.running(type, unique=Unique.serial())
     (pid,) = scene.pids(f"start {type}")
     with proxy.partitioned():
@@ -24,7 +26,21 @@ def test_a_handler_that_will_not_stop_is_killed_before_its_lease_ends(scene, pro
         while time.time() < redis.zscore(LEASES, task.id) and alive([pid]):
             time.sleep(0.01)
         assert not alive([pid])
-        assert time.monotonic() - began > 2 * 1.5
+        assert time.monotonic() - began > 2 * 3
+
+
+def test_reports_that_a_stalled_supervisor_reads_late_do_not_delay_the_kill(scene, proxy, redis):
+    worker = scene.start("--lease=3", SOLOQ_URL=proxy.url)
+    (pid,) = worker.serving()
+    worker.signal(signal.SIGSTOP)
+    # One report goes unread, and the process is silent before it can tell of the next task.
+    time.sleep(2 * REPORT_EVERY)
+    task = scene.running("hold the lock", unique=Unique.serial())
+    with proxy.partitioned():
+        wait_for(lambda: redis.zscore(LEASES, task.id) < time.time() + 6, "a third of the lease")
+        worker.signal(signal.SIGCONT)
+        wait_for(lambda: not alive([pid]) or redis.zscore(LEASES, task.id) < time.time(), "the kill")
+        assert not alive([pid])
 
 
 def test_a_partition_kills_no_process_that_holds_only_plain_tasks(scene, proxy):

@@ -62,8 +62,10 @@ class ChildMonitor(threading.Thread):
             self._reports.flush()
 
     def report(self, *, last: bool = False) -> None:
+        made_at = monotonic()
         running = [attempt for attempt in self._held() if not attempt.ended]
         alive = protocol.Alive(
+            made_at,
             renewed_at=min((attempt.renewed_at for attempt in running if attempt.is_exclusive), default=None),
             oldest_claim=min((attempt.claim.local_time for attempt in running), default=None),
         )

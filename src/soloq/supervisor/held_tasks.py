@@ -59,7 +59,7 @@ class HeldTasks:
         attempts = {lease: attempt for lease, attempt in self.attempts.items() if lease in found}
         new = [lease for lease in found if lease not in attempts]
         # Ages come from Redis's clock, which may have stepped.
-        earliest = process.last_alive.oldest_claim or process.heard_at
+        earliest = process.last_alive.oldest_claim or process.last_alive.made_at
         for lease, message in zip(new, await store.arun(leases.messages_of(store, new)), strict=True):
             began = min(max(now - found[lease].age, earliest), now)
             claim = Claim(self._worker_context, lease.queue, found[lease].claimed_at, began)

@@ -91,7 +91,7 @@ class LeaseTakeover:
         process, told_of = self._process, 0.0
         while True:
             await asyncio.sleep(min(REPORT_EVERY, max(self._kill_at() - _CATCH_UP - monotonic(), 0)))
-            if told_of < self._renewed_at < process.heard_at:
+            if told_of < self._renewed_at < process.last_alive.made_at:
                 told_of = self._renewed_at
                 process.tell(Renewed(told_of))
             if self._kill_at() - _CATCH_UP <= monotonic():
@@ -108,9 +108,9 @@ class LeaseTakeover:
     def _kill_at(self) -> float:
         process = self._process
         renewed_at = process.last_alive.renewed_at or inf
-        if self._renewed_at > process.heard_at:
+        if self._renewed_at > process.last_alive.made_at:
             renewed_at = self._renewed_at if self._found_exclusive else inf
         elif self._is_silent and not process.heard:
             # It may have claimed such a task since its last report.
-            renewed_at = min(renewed_at, process.heard_at - self._terms.stale_after)
+            renewed_at = min(renewed_at, process.last_alive.made_at - self._terms.stale_after)
         return max(renewed_at, self._renewed_at) + self._terms.kill_after

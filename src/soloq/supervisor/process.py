@@ -36,8 +36,7 @@ class Process:
         self.leaving = False
         self.heard = False
         """Set by every report, for whoever watches to clear."""
-        self.heard_at = monotonic()
-        self.last_alive = protocol.Alive()
+        self.last_alive = protocol.Alive(monotonic())
         self.frozen = False
         self.metrics: Any = None
         self.outcome: protocol.Done | protocol.Failed | None = None
@@ -136,7 +135,7 @@ class Process:
         return bool(data)
 
     def _take(self, report: Report) -> None:
-        self.heard, self.heard_at = True, monotonic()
+        self.heard = True
         match report:
             case protocol.Alive():
                 self.last_alive = report

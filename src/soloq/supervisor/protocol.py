@@ -63,6 +63,8 @@ class Serving(msgspec.Struct, tag=True):
 class Alive(msgspec.Struct, tag=True, omit_defaults=True):
     """Its times are on the monotonic clock, which the two processes share."""
 
+    made_at: float
+    """The supervisor may read it much later."""
     renewed_at: float | None = None
     """The earliest last renewal among its running exclusive attempts."""
     oldest_claim: float | None = None
