@@ -109,7 +109,8 @@ class Operator:
             # To run a failed step by hand, or to delete a child's journal, is to overrule its run.
             if task.state != "archived" or (action == "delete" and task.type != "order"):
                 self.note(f"{action} a step", task.type, path_of(task), task.state, task.id)
-                options = {"delay": 1} if action == "reschedule" else {}
+                # Under faults it may have failed since it was listed.
+                options = {"reschedule": {"delay": 1}, "run": {"state": task.state}}.get(action, {})
                 getattr(self.inspector, f"{action}_task")(task.queue, task.id, **options)
 
     def act_on_many(self, order):

@@ -8,7 +8,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 import pytest
 
 from soloq import DuplicateTaskError, TaskFailedError, TaskFilter, Unique, flow
-from soloq.features.workflows import asking, bodies
+from soloq.features.workflows import asking, bodies, store
 from tests.support.servers import wait_for
 from tests.support.workers import burst, serving
 
@@ -122,6 +122,23 @@ def test_a_new_run_under_the_id_of_a_counted_one_is_left(app, do, drain):
     second.signal("end")
     drain()
     assert second.result(0) is None
+
+
+def test_an_update_that_is_resent_after_its_receipt_is_gone_counts_once(do, ran, drain, monkeypatch):
+    record, resent = store.record, []
+
+    def record_twice(*arguments):
+        resent.append((yield from record(*arguments)))
+        return (yield from record(*arguments))
+
+    @do.workflow
+    async def run() -> list[str]:
+        return [*await flow.all(do("a"), do("b", queue="other")), await do("c", queue="other")]
+
+    monkeypatch.setattr(store, "record", record_twice)
+    handle = run.enqueue()
+    drain()
+    assert (handle.result(0), sorted(ran)) == (["A", "B", "C"], ["a", "b", "c"]) and resent
 
 
 def test_a_restart_runs_finally_blocks_and_waits_for_started_steps(do, ran, drain, wait):

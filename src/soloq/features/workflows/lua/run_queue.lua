@@ -17,8 +17,11 @@ function actions.record()
   return receipt.once(function()
     if not holds_lease(request.id, request.lease) then return { 0, 0 } end
     local runs, run = require('workflows/run'), journal.load(request.id, true)
-    if runs.is_void(run, request.update) then return { 0, 0 } end
-    return { 1, runs.apply(run, 2, request.update) and 1 or 0 }
+    local update = request.update
+    if runs.is_void(run, update) then return { 0, 0 } end
+    -- A leap of the clock can end a receipt. Applied twice, the update would leave the run waiting for ever.
+    if update.records > 0 and run.stamp == update.stamp and run.next == update.next then return { 1, 1 } end
+    return { 1, runs.apply(run, 2, update) and 1 or 0 }
   end)
 end
 
