@@ -114,14 +114,11 @@ class JoinedConnection:
         """The tokens of the tasks that were enqueued in each savepoint, by its name."""
         self.rolled_back: set[str] = set()
         """The tokens of tasks whose savepoint was rolled back."""
-        listeners: dict[str, Callable[..., object]] = {
-            "commit prepare_twophase commit_twophase": self._before_commit,
-            "rollback rollback_twophase": self._end_transaction,
-            "rollback_savepoint": self._on_rollback_to_savepoint,
-        }
-        for names, listener in listeners.items():
-            for name in names.split():
-                event.listen(connection, name, listener)
+        for name in "commit", "prepare_twophase", "commit_twophase":
+            event.listen(connection, name, self._before_commit)
+        for name in "rollback", "rollback_twophase":
+            event.listen(connection, name, self._end_transaction)
+        event.listen(connection, "rollback_savepoint", self._on_rollback_to_savepoint)
 
     @classmethod
     def of(cls, connection: Connection) -> JoinedConnection:
