@@ -32,7 +32,7 @@ def test_an_error_group_is_listed_and_run(soloq, client, hand):
 
 def test_an_action_says_what_really_happened(soloq, client, hand):
     done, running = put(client, hand, "completed"), put(client, hand, "active")
-    assert soloq("task run -s retry", done, exits=4).stdout.endswith("or left the retry state.\n")
+    assert soloq("task run -s retry", done, exits=4).stdout.endswith("had changed or left the retry state.\n")
     assert soloq("task cancel", running).stdout.startswith("Asked ")
 
 
